@@ -1,0 +1,142 @@
+"""Contexts spread over Ray workers, one model each."""
+
+import os
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+from .config import EvalConfig
+from .extras import require
+from .jobs import Job
+from .store import Record
+
+ATTEMPTS = 3  # A context that takes down this many workers is recorded as failed.
+
+
+def _start_local(ray: Any, cpus: int) -> None:
+    # Ray's API server asks the cloud metadata addresses where it runs even with usage statistics off, and no option
+    # disables that. Nothing here needs that server, so it is not started.
+    with (
+        mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # Also if Ray was imported earlier.
+    ):
+        # Only records pass through the object store, so it need not take its usual third of the memory.
+        ray.init(
+            address="local", num_cpus=cpus, include_dashboard=False, object_store_memory=2**28, log_to_driver=False
+        )
+
+
+@contextmanager
+def _connected(config: EvalConfig) -> Iterator[Any]:
+    """Ray, connected to the user's cluster or to a private one that listens on loopback and reports to nobody."""
+    with ExitStack() as stack:
+        private = {} if config.ray_address else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        stack.enter_context(mock.patch.dict(os.environ, {"RAY_USAGE_STATS_ENABLED": "0", **private}))
+        ray = require("ray", "ray")
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            if config.ray_address:
+                ray.init(address=config.ray_address)
+            else:
+                _start_local(ray, config.workers or 1)
+        yield ray
+
+
+class _Worker:
+    """The actor. It loads in a method, since a failed constructor would hide its error behind a dead actor."""
+
+    def load(self, config: EvalConfig, threads: int) -> dict[str, Any]:
+        import torch
+
+        from .evaluator import Evaluator
+
+        torch.set_num_threads(threads)
+        self.evaluator = Evaluator(config)
+        return self.evaluator.describe()
+
+    def run(self, job: Job) -> Iterator[list[Record]]:
+        yield from self.evaluator.run([job])
+
+
+class Cluster:
+    """The same two methods as an `Evaluator`, on several workers."""
+
+    def __init__(self, ray: Any, config: EvalConfig) -> None:
+        self.ray, self.config = ray, config
+        resources = ray.cluster_resources()
+        gpus = 0 if config.device == "cpu" else int(resources.get("GPU", 0))
+        count = config.workers or gpus or sum(node["Alive"] for node in ray.nodes())
+        if count > (room := gpus or int(resources.get("CPU", 0))):
+            raise ValueError(f"{count} workers need one {'GPU' if gpus else 'CPU'} each, and the cluster has {room}.")
+        cores = int(resources.get("CPU", 1)) if config.ray_address else os.cpu_count() or 1
+        self.threads = int(os.environ.get("OMP_NUM_THREADS") or max(cores // count, 1))
+        cpus = max(cores // count, 1) if config.ray_address and not gpus else 1
+        self.actor = ray.remote(num_cpus=cpus, num_gpus=min(gpus, 1))(_Worker)
+        self.count = count
+        self.workers: list[Any] = []
+        self.busy: dict[Any, tuple[Any, Job | None]] = {}  # What is awaited: (its worker, its job or None for a load)
+        for _ in range(count):
+            self._hire()
+
+    def _hire(self) -> None:
+        self.workers.append(worker := self.actor.remote())
+        self.busy[worker.load.remote(self.config, self.threads)] = (worker, None)
+
+    def describe(self) -> dict[str, Any]:
+        [loaded], _ = self.ray.wait(list(self.busy))
+        try:
+            description = self._get(loaded)
+        except self.ray.exceptions.RayError as error:
+            raise OSError("A worker died while loading the model: it may have run out of memory.") from error
+        description["hardware"]["workers"] = self.count
+        return description
+
+    def _get(self, reference: Any) -> Any:
+        try:
+            return self.ray.get(reference)
+        except self.ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[list[Record]]:
+        """Records as they are made. A lost worker is replaced and its context redone, so some may come twice."""
+        waiting, idle = deque(jobs), []
+        losses: Counter[str | None] = Counter()
+        while waiting or any(job for _, job in self.busy.values()):
+            while waiting and idle:
+                free, next_job = idle.pop(), waiting.popleft()
+                self.busy[free.run.remote(next_job)] = (free, next_job)
+            [ready], _ = self.ray.wait(list(self.busy))
+            worker, job = self.busy[ready]
+            try:
+                batch = next(ready, None) if job else ready
+                result = None if batch is None else self._get(batch)
+            except self.ray.exceptions.RayError as error:
+                del self.busy[ready]
+                self.ray.kill(worker)
+                losses[job.id if job else None] += 1
+                if losses[None] >= ATTEMPTS * self.count:
+                    raise OSError("Workers keep dying while they load the model. The same command resumes.") from error
+                self._hire()
+                if job and losses[job.id] < ATTEMPTS:
+                    waiting.appendleft(job)
+                elif job:
+                    yield job.failures(f"{ATTEMPTS} workers were lost on this context ({type(error).__name__})")
+                continue
+            if job and result is not None:
+                yield result
+            else:
+                del self.busy[ready]
+                idle.append(worker)
+
+
+@contextmanager
+def open_cluster(config: EvalConfig) -> Iterator[Cluster]:
+    with _connected(config) as ray:
+        cluster = Cluster(ray, config)
+        try:
+            yield cluster
+        finally:
+            for worker in cluster.workers:
+                ray.kill(worker)

@@ -1,0 +1,177 @@
+"""What a run measures, from keywords, flags or a YAML suite."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+SUITES = Path(__file__).with_name("suites")
+
+
+def _distinct(value: Any) -> list[Any]:
+    """One value or several, as a list without repeats."""
+    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [item for index, item in enumerate(values) if item not in values[:index]]
+
+
+_Several = BeforeValidator(_distinct)
+Count = Annotated[int, Field(gt=0)]
+Ratios = Annotated[list[Annotated[float, Field(ge=0, lt=1)]], _Several]
+Counts = Annotated[list[Count], _Several]
+Strings = Annotated[list[Annotated[str, Field(min_length=1)]], _Several]
+
+
+class PressSpec(BaseModel):
+    """A press of the sweep: a registry name or `module:Class`, and its constructor's options.
+
+    `ratios` and `budgets` replace the run's own for this press. As a string: `snapkv(window_size=32)`.
+    """
+
+    model_config = ConfigDict(extra="forbid")
+
+    name: str
+    options: dict[str, Any] = {}
+    label: str = ""
+    ratios: Ratios | None = None
+    budgets: Counts | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        call = re.fullmatch(r"\s*([^(]+?)\s*\((.*)\)\s*", value, re.DOTALL)
+        if call is None:
+            return {"name": value.strip()}
+        options = {}
+        for option in filter(str.strip, re.split(r",(?=\s*\w+\s*=)", call[2])):
+            key, equals, text = option.partition("=")
+            if not equals:
+                raise ValueError(f"write a press's options as name(key=value, ...), not {value!r}")
+            options[key.strip()] = _option_value(text.strip())
+        return {"name": call[1], "options": options}
+
+    @model_validator(mode="after")
+    def _name_it(self) -> "PressSpec":
+        options = ", ".join(f"{key}={value}" for key, value in self.options.items())
+        self.label = self.label or (f"{self.name}({options})" if options else self.name)
+        return self
+
+
+def _option_value(text: str) -> Any:
+    if re.fullmatch(r"[-+]?[\d.]+e[-+]?\d+", text, re.IGNORECASE):  # YAML 1.1 takes 1e-3 for a string.
+        return float(text)
+    try:
+        return None if text == "None" else yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise ValueError(f"cannot read the option value {text!r}") from error
+
+
+class EvalConfig(BaseModel):
+    """Every setting of a run. docs/evaluation.md describes them."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, protected_namespaces=())
+
+    model: str | None = None
+    revision: str | None = None
+    dtype: str | None = None
+    trust_remote_code: bool = False
+    model_kwargs: dict[str, Any] = {}
+    fp8: bool = False
+
+    dataset: str = "ruler-offline"
+    data_dir: str | None = None
+    data_path: str | None = None
+    tasks: Strings = []
+    metric: str | None = None
+    limit: Count | None = None
+    samples_per_task: Count | None = None
+    fraction: float = Field(1.0, gt=0, le=1)
+    context_lengths: Counts = []
+    needle_depths: Annotated[list[Annotated[float, Field(ge=0, le=100)]], _Several] = []
+    essay_file: str | None = None
+    qa_file: str | None = None
+
+    presses: Annotated[list[PressSpec], _Several] = []
+    ratios: Ratios = []
+    budgets: Counts = []
+
+    max_new_tokens: Count | None = None
+    max_context_length: Count | None = None
+    truncate: Literal["end", "middle"] = "end"
+    prefill_chunk_size: Count | None = None
+    query_aware: bool = False
+    enable_thinking: bool = False
+    stop_strings: Strings = []
+    seed: int = Field(42, ge=0, lt=2**32)
+
+    fidelity: bool = False
+    stopping: bool = False
+    stop_at: Strings = []
+    answered: float = Field(0.0, ge=0, le=1)
+
+    output_dir: str = "results"
+    device: str | None = None
+    batch_size: Count = 64
+    workers: Count | None = None
+    ray_address: str | None = None
+    retry_failed: bool = False
+    kvpress_output: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _paths_as_text(cls, values: Any) -> Any:
+        return {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
+
+    @model_validator(mode="after")
+    def _no_idle_option(self) -> "EvalConfig":
+        if self.stop_at and not self.stopping:
+            raise ValueError("stop_at belongs to the stopping study: add --stopping, or use --stop to end answers")
+        if self.truncate != "end" and self.max_context_length is None:
+            raise ValueError("truncate needs max_context_length")
+        return self
+
+
+# These change where and how fast a run goes, not its records, so a resumed run may set them differently.
+PLACEMENT = {"output_dir", "device", "batch_size", "workers", "ray_address", "retry_failed", "kvpress_output"}
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold `key: value` lines.")
+    return {str(key): value for key, value in settings.items()}
+
+
+def read_suite(suite: str | Path) -> dict[str, Any]:
+    """The settings of a shipped suite, by name, or of a YAML file."""
+    shipped = {path.stem: path for path in sorted(SUITES.glob("*.yaml"))}
+    path = shipped.get(str(suite), Path(suite))
+    if not path.is_file():
+        raise ValueError(f"No suite {str(suite)!r}. Give a YAML file or one of: {', '.join(shipped)}.")
+    return read_yaml(path)
+
+
+def make_config(suite: str | Path | None = None, **settings: Any) -> EvalConfig:
+    """A suite's settings, if any, overridden by the keywords. A mistake is one line that names the setting."""
+    base = read_suite(suite) if suite else {}
+    if settings.keys() & {"ratios", "budgets"}:  # They are two ways to state one thing, so either overrides both.
+        base = {key: value for key, value in base.items() if key not in ("ratios", "budgets")}
+    try:
+        return EvalConfig(**{**base, **settings})
+    except ValidationError as error:
+        raise ValueError("; ".join(map(_describe, error.errors()))) from None
+
+
+def _describe(problem: Any) -> str:
+    name = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    if problem["type"] == "extra_forbidden":
+        return f"Unknown setting {name!r}"
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    return f"{name}: {problem['msg']} (got {problem['input']!r})"

@@ -1,0 +1,118 @@
+"""Results in other people's formats: kvpress's folders and ZeroSCROLLS's submission file."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .config import EvalConfig
+from .kvpress_flags import folder_name, to_kvpress
+from .metrics import longbench
+from .report.tables import variant_name
+from .sources import Sample
+from .stopping import workload
+from .store import Record, variant_key, write_atomically
+from .summary import Run
+
+
+def _cell(value: Any) -> Any:
+    """Lists as JSON. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str) and re.match(r"\s*[=+\-@]", value) and not re.fullmatch(r"\s*[+-][\d.,]+\s*", value):
+        return f"'{value}"
+    return value
+
+
+def _write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    text = io.StringIO()
+    header = list(dict.fromkeys(key for row in rows for key in row))
+    csv.writer(text).writerows(map(_cell, line) for line in [header, *(map(row.get, header) for row in rows)])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, text.getvalue())
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^\w.=]+", "-", text).strip("-")
+
+
+def write_submissions(folder: Path, run: Run) -> list[Path]:
+    """One ZeroSCROLLS submission file for each press and ratio."""
+    paths = []
+    for records in filter(None, run.by_variant().values()):
+        paths.append(folder / "submissions" / f"{_file_name(variant_name(records[0]))}.csv")
+        rows = [{"Task": r["task"], "ID": r["columns"]["id"], "Prediction": r["prediction"]} for r in records]
+        _write_csv(paths[-1], rows)
+    return paths
+
+
+def _kvpress_metrics(benchmark: str, result: Mapping[str, Any], records: Sequence[Record]) -> Any:
+    """metrics.json in the shape that kvpress gives this benchmark."""
+    if not result["score"]:
+        return {}
+    mean, tasks, groups = result["score"]["mean"], result["tasks"], result["groups"]
+    match benchmark:
+        case "ruler" | "ruler-offline":
+            return {task: {"string_match": round(100 * found["score"]["mean"], 2)} for task, found in tasks.items()}
+        case "longbench":
+            return round(100 * mean, 2)
+        case "longbench-e":
+            return {bucket: round(100 * groups.get(bucket, float("nan")), 2) for bucket in longbench.BUCKETS}
+        case "longbench-v2":
+            return {"average": mean, **groups}
+        case "infinitebench":
+            return mean
+        case "needle_in_haystack":
+            return [
+                {n: {p: r["metrics"].get(f"{n}-{p}", 0.0) for p in "rpf"} for n in ("rouge-1", "rouge-2", "rouge-l")}
+                for r in records
+            ]
+        case "aime25" | "math500":
+            correct, answered = sum(r["score"] for r in records), sum(r["metrics"].get("answered", 0) for r in records)
+            return {"correct": int(correct), "answered": int(answered), "accuracy": mean, "total": len(records)}
+    return {task: found["metrics"] for task, found in tasks.items()}
+
+
+def _prediction_row(benchmark: str, sample: Sample, record: Record) -> dict[str, Any]:
+    answer: Any = sample.answer
+    if benchmark in ("loogle", "longbench-v2", "aime25", "math500", "needle_in_haystack", "zero_scrolls"):
+        answer = "".join(answer)
+    name = {"longbench": "answers", "longbench-e": "answers", "needle_in_haystack": "needle"}.get(benchmark, "answer")
+    measured = 1 - (record["kept_share"] or 0)
+    return {
+        **{key: value for key, value in sample.columns.items() if key not in ("groups", "metric", "weight")},
+        **{key: getattr(sample, key) for key in ("question", "answer_prefix", "task", "max_new_tokens")},
+        name: answer,
+        "predicted_answer": record["prediction"],
+        "compression_ratio": record["ratio"] if record["ratio"] is not None or record["error"] else measured,
+    }
+
+
+def write_kvpress_folders(config: EvalConfig, run: Run, summary: Mapping[str, Any], samples: Iterable[Sample]) -> None:
+    """predictions.csv, metrics.json and config.yaml, in a folder for each press and ratio, named as kvpress does.
+
+    A run started with kvpress's flags is already in the folder of its one press, and writes only that.
+    """
+    output, by_id, groups = Path(config.output_dir), {sample.id: sample for sample in samples}, run.by_variant()
+    folders: dict[Path, tuple[dict[str, Any], Mapping[str, Any]]] = {}
+    for result in summary["results"]:
+        settings = to_kvpress(config, result)
+        folder = output / folder_name(settings)
+        if folder.name == output.name:
+            folders = {output: (settings, result)}
+            break
+        if folder in folders:  # kvpress's names round ratios, and leave out budgets and most options.
+            folder = folder / _file_name(variant_name(result))
+        folders[folder] = (settings, result)
+    for folder, (settings, result) in folders.items():
+        records = [record for record in groups[variant_key(result)] if workload(record) == "open"]
+        rows = [_prediction_row(summary["benchmark"], by_id[record["sample"]], record) for record in records]
+        _write_csv(folder / "predictions.csv", rows)
+        metrics = _kvpress_metrics(summary["benchmark"], result, records)
+        write_atomically(folder / "metrics.json", json.dumps(metrics, indent=4))
+        write_atomically(folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False))

@@ -1,0 +1,69 @@
+"""Summaries shown to people: tables in the terminal, and one self-contained page."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import rich.table
+from rich import box
+from rich.console import Console
+from rich.text import Text
+
+from ..store import write_atomically
+from ..summary import read_runs, summarize
+from . import page, tables
+
+REPORT = "report.html"
+
+
+def write_report(
+    folders: Sequence[str | Path], output: str | Path, plots: str | Path | None = None
+) -> list[dict[str, Any]]:
+    """Build the page from the folders' records, and return a summary for each of its sections.
+
+    Runs that differ only in their presses merge into one section. `plots` names a folder for the charts as SVG files.
+    """
+    runs = read_runs([Path(folder) for folder in folders])
+    summaries = [summarize(run) for run in runs]
+    Path(output).parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(Path(output), page.render(runs, summaries))
+    if plots:
+        Path(plots).mkdir(parents=True, exist_ok=True)
+        for number, summary in enumerate(summaries, 1):
+            for name, svg in page.plots(summary).items():
+                write_atomically(Path(plots) / (f"{name}-{number}.svg" if len(runs) > 1 else f"{name}.svg"), svg + "\n")
+    return summaries
+
+
+def _printable(text: str) -> Text:
+    """Neither Rich markup nor a terminal escape in a name or an error takes effect."""
+    return Text("".join(character if character.isprintable() else " " for character in text))
+
+
+def _print_table(table: tables.Table, console: Console) -> None:
+    shown = rich.table.Table(title=_printable(table.title), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for number, name in enumerate(table.header):
+        shown.add_column(_printable(name), justify="right" if number else "left", overflow="fold")
+    for row in table.rows:
+        shown.add_row(*map(_printable, row))
+    console.print(shown)
+
+
+def print_summary(summary: dict[str, Any], console: Console | None = None) -> None:
+    """The main tables. Brackets are 95% intervals, and a star marks the Pareto front."""
+    console = console or Console()
+    if not console.is_terminal and not console.is_jupyter:
+        console = Console(file=console.file, width=200)  # A log has no width to wrap at.
+    console.print(_printable(f"{summary['model']} on {summary['dataset']}: {tables.headline(summary)}"), style="bold")
+    _print_table(tables.results(summary, brief=True), console)
+    if "stopping" in summary:
+        for table in tables.policies(summary):
+            _print_table(table, console)
+        wall = summary["stopping"]["wall_seconds"]
+        console.print(f"Decoding took {wall['exact']:.1f} s with exact stopping, {wall['never stop']:.1f} s with none.")
+    if summary["errors"]:
+        errors = tables.errors(summary)
+        _print_table(tables.Table(errors.title, errors.header, errors.rows[:10]), console)
+    console.print("Brackets: 95% intervals over contexts. ★: on the Pareto front.", style="dim", highlight=False)
+    for warning in tables.warnings(summary):
+        console.print(_printable(warning), style="yellow")

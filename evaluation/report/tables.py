@@ -1,0 +1,176 @@
+"""The report's tables as plain text cells, which the terminal and the page both show."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..stats import Estimate
+
+Figures = Mapping[str, Any]
+Columns = Mapping[str, Callable[[Figures], str]]
+NONE = "–"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def _table(title: str, columns: Columns, entries: Sequence[Figures]) -> Table:
+    """A column that no entry fills is left out."""
+    cells = {name: [cell(entry) for entry in entries] for name, cell in columns.items()}
+    filled = {name: column for name, column in cells.items() if any(text not in (NONE, "") for text in column)}
+    return Table(title, list(filled), [list(row) for row in zip(*filled.values(), strict=True)])
+
+
+def number(value: float | None, spec: str = ".1f", scale: float = 1) -> str:
+    return NONE if value is None else format(value * scale, spec[:-3] + "z" + spec[-3:])
+
+
+def ranged(value: Estimate | None, spec: str = ".1f", scale: float = 100) -> str:
+    """`mean [low, high]`."""
+    if value is None:
+        return NONE
+    mean = number(value["mean"], spec, scale)
+    if value["low"] is None or value["low"] == value["high"]:
+        return mean
+    return f"{mean} [{number(value['low'], spec, scale)}, {number(value['high'], spec, scale)}]"
+
+
+def variant_name(variant: Figures) -> str:
+    if variant["budget"] is not None:
+        return f"{variant['press']} budget {variant['budget']}"
+    if variant["ratio"] is None or variant["press"] == "no_press":
+        return variant["press"]
+    return f"{variant['press']} {variant['ratio']:g}"
+
+
+def results(summary: Figures, *, brief: bool = False) -> Table:
+    columns: Columns = {
+        "Press": lambda r: variant_name(r) + (" ★" if r["pareto"] else ""),
+        "Memory %": lambda r: number(r["memory_share"], scale=100),
+        "Score": lambda r: ranged(r["score"]),
+        "Δ no_press": lambda r: NONE if r["press"] == "no_press" else ranged(r["difference"], "+.1f"),
+        "KL": lambda r: ranged(r["kl"], ".3f", 1),
+        "Top-1 %": lambda r: ranged(r["top1"]),
+        "Failed": lambda r: str(r["failed"] or ""),
+    }
+    more: Columns = {
+        "Answers changed %": lambda r: number(r["changed"], scale=100),
+        "Entries kept %": lambda r: number(r["kept_share"], scale=100),
+        "Cache MB": lambda r: number(r["cache_bytes"], ".2f", 1e-6),
+    }
+    return _table("Results", columns if brief else {**columns, **more}, summary["results"])
+
+
+def _names(summary: Figures, key: str) -> list[str]:
+    return list(dict.fromkeys(name for result in summary["results"] for name in result[key]))
+
+
+def tasks(summary: Figures, *, intervals: bool) -> Table:
+    def cell(task: str) -> Callable[[Figures], str]:
+        def text(result: Figures) -> str:
+            found = result["tasks"].get(task, {}).get("score")
+            return ranged(found) if intervals else number(found and found["mean"], scale=100)
+
+        return text
+
+    columns = {task: cell(task) for task in _names(summary, "tasks")}
+    return _table("Score by task", {"Press ": variant_name, **columns}, summary["results"])
+
+
+def groups(summary: Figures) -> Table:
+    def cell(group: str) -> Callable[[Figures], str]:
+        return lambda result: number(result["groups"].get(group), scale=100)
+
+    columns = {group: cell(group) for group in _names(summary, "groups")}
+    return _table("Score by length or difficulty", {"Press": variant_name, **columns}, summary["results"])
+
+
+def times(summary: Figures) -> Table:
+    def cell(phase: str) -> Callable[[Figures], str]:
+        return lambda result: number(result["seconds_per_context"].get(phase), ".3f")
+
+    phases = {"prefill": "Prefill", "scoring": "Scoring", "compress": "Compression", "decode": "Decode"}
+    columns = {
+        name + (" (shared)" if phase in summary["shared_time"] else ""): cell(phase) for phase, name in phases.items()
+    }
+    calls: Columns = {"Model calls an answer": lambda r: number(r["model_calls"])}
+    return _table("Seconds for each context", {"Press": variant_name, **columns, **calls}, summary["results"])
+
+
+WORKLOADS = {"open": "open questions", "answered": "the answer prefix completes the answer"}
+
+
+def behaviour(summary: Figures) -> list[Table]:
+    columns: Columns = {
+        "Press": variant_name,
+        "Immediate EOS %": lambda r: ranged(r["immediate_eos"]),
+        "Ran to the budget %": lambda r: ranged(r["to_budget"]),
+        "Loop %": lambda r: ranged(r["loop"]),
+        "Tokens": lambda r: ranged(r["new_tokens"], scale=1),
+        "Δ no_press": lambda r: NONE if r["press"] == "no_press" else ranged(r["extra_tokens"], "+.1f", 1),
+    }
+    return [
+        _table(f"How answers end: {title}", columns, entries)
+        for load, title in WORKLOADS.items()
+        if (entries := [{**r, **r["behaviour"][load]} for r in summary["results"] if load in r["behaviour"]])
+    ]
+
+
+_POLICY: Columns = {
+    "Policy": lambda p: p["policy"],
+    "Score": lambda p: ranged(p["score"]),
+    "Δ exact": lambda p: NONE if p["policy"] == "exact" else ranged(p["score_change"], "+.1f"),
+    "Answers changed %": lambda p: ranged(p["changed"]),
+    "Text after EOS %": lambda p: ranged(p["text_after_eos"]),
+    "Tokens": lambda p: number(p["tokens"]["mean"]),
+    "Model calls": lambda p: ranged(p["model_calls"], scale=1),
+}
+
+
+def policy_groups(summary: Figures) -> dict[tuple[str, str], list[Figures]]:
+    """The policies' figures by workload and cache."""
+    found: dict[tuple[str, str], list[Figures]] = {}
+    for entry in sorted(summary["stopping"]["policies"], key=lambda entry: entry["workload"] != "open"):
+        found.setdefault((entry["workload"], entry["cache"]), []).append(entry)
+    return found
+
+
+def policies(summary: Figures) -> list[Table]:
+    return [
+        _table(f"Stopping policies, {cache}: {WORKLOADS[load]} ({entries[0]['answers']} answers)", _POLICY, entries)
+        for (load, cache), entries in policy_groups(summary).items()
+    ]
+
+
+def policies_by_variant(summary: Figures) -> Table:
+    columns: Columns = {"Press": variant_name, "Workload": lambda p: p["workload"], **_POLICY}
+    return _table("Stopping policies for each press", columns, summary["stopping"]["by_variant"])
+
+
+def errors(summary: Figures) -> Table:
+    names = {"Error": "error", "Press": "press", "Records": "records", "First sample": "first_sample"}
+    rows = [[str(entry[key]) for key in names.values()] for entry in summary["errors"]]
+    return Table("Failures, each scored 0", list(names), rows)
+
+
+def headline(summary: Figures) -> str:
+    first = summary["results"][0]
+    return (
+        f"{first['samples']} samples on {first['contexts']} contexts of {number(first['context_tokens'], '.0f')} tokens"
+    )
+
+
+def warnings(summary: Figures) -> list[str]:
+    """What a reader must know before quoting the figures."""
+    notes = [summary["note"]] if summary["note"] else []
+    if summary["missing"]:
+        notes.append(f"Unfinished: {summary['missing']} records are missing. The same eval command resumes the run.")
+    if summary["failed"]:
+        notes.append(f"{summary['failed']} of {summary['records']} records failed. --retry-failed runs them again.")
+    if mismatches := summary.get("stopping", {}).get("replay_mismatches"):
+        notes.append(f"In {mismatches} answers the replayed exact policy differs from the engine's own run.")
+    return notes

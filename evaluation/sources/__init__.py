@@ -1,0 +1,150 @@
+"""The samples of a run: generated, published, or from the user's file."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..config import EvalConfig
+from ..metrics import TASKS, score
+from . import files, published, ruler
+from .sample import Sample
+
+OFFLINE_RULER = "ruler-offline"
+DATASETS = (OFFLINE_RULER, *published.HUB_IDS)
+
+# Settings that only some datasets read. Any other dataset refuses them.
+_READ_BY = {
+    "data_dir": published.HUB_IDS,
+    "data_path": published.HUB_IDS,
+    "context_lengths": (OFFLINE_RULER, "ruler", "needle_in_haystack"),
+    "needle_depths": ("needle_in_haystack",),
+    "essay_file": (OFFLINE_RULER,),
+    "qa_file": (OFFLINE_RULER,),
+}
+
+
+def benchmark_of(config: EvalConfig) -> str:
+    """The name that `score` knows the run's dataset by. Refuses settings that this dataset would not read."""
+    name = config.dataset if config.dataset in DATASETS else "file"
+    if name == "file" and not Path(config.dataset).is_file():
+        raise ValueError(f"No dataset or file {config.dataset!r}. Give a file, or one of: {', '.join(DATASETS)}.")
+    for setting, readers in _READ_BY.items():
+        if getattr(config, setting) and name not in readers:
+            raise ValueError(f"{setting} does not apply to {config.dataset}, only to: {', '.join(readers)}.")
+    if name == "ruler" and config.data_dir and config.context_lengths:
+        raise ValueError("For ruler, data_dir is the context length: give only one of the two.")
+    for path in (config.essay_file, config.qa_file):
+        if path and not Path(path).is_file():
+            raise ValueError(f"No file {path!r}.")
+    if name in TASKS:
+        _check_tasks(config, TASKS[name])
+    return name
+
+
+def _check_tasks(config: EvalConfig, known: Sequence[str]) -> None:
+    for task in config.tasks:
+        if task not in known:
+            raise ValueError(f"{config.dataset} has no task {task!r}. Choose from: {', '.join(known)}.")
+
+
+def _select(samples: list[Sample], config: EvalConfig) -> list[Sample]:
+    _check_tasks(config, list(dict.fromkeys(sample.task for sample in samples)))
+    samples = [sample for sample in samples if not config.tasks or sample.task in config.tasks]
+    if config.fraction < 1:  # The rows that pandas' `sample(frac, random_state=seed)` picks, as in kvpress.
+        chosen = np.random.RandomState(config.seed).permutation(len(samples))[: round(config.fraction * len(samples))]
+        samples = [samples[index] for index in sorted(chosen)]
+    seen: Counter[tuple[str, Any]] = Counter()
+    ranks = []
+    for sample in samples:
+        kind = (sample.task, sample.columns.get("context_length"))
+        ranks.append(seen[kind])
+        seen[kind] += 1
+    # The limit takes from each task in turn, so that a short run still covers them all.
+    in_turn = sorted(range(len(samples)), key=ranks.__getitem__)
+    kept = [index for index in in_turn if ranks[index] < (config.samples_per_task or len(samples))][: config.limit]
+    return [samples[index] for index in sorted(kept)]
+
+
+def _with_answered_twins(samples: list[Sample], share: float) -> Iterator[Sample]:
+    """After a `share` of the samples, a twin whose answer prefix already completes the answer: EOS should come first."""
+    for index, sample in enumerate(samples):
+        yield sample
+        if sample.answer and np.ceil((index + 1) * share) > np.ceil(index * share):
+            needs_all = "context_length" in sample.columns and not sample.task.startswith("qa_")
+            given = (", ".join(sample.answer) if needs_all else sample.answer[0]).strip().rstrip(".") + "."
+            prefix = f"{sample.answer_prefix.rstrip()} {given}".lstrip()
+            columns = {**sample.columns, "given": given}
+            yield replace(sample, id=f"{sample.id}+answered", answer_prefix=prefix, columns=columns)
+
+
+def _check_scoring(benchmark: str, samples: Sequence[Sample]) -> None:
+    """Score one row of each task now, so that a missing package or a wrong metric does not surface hours later."""
+    for sample in {sample.task: sample for sample in samples if sample.answer}.values():
+        score(benchmark, sample.task, "1 2", sample.answer, **scoring_columns(sample))
+
+
+def scoring_columns(sample: Sample) -> dict[str, Any]:
+    """The columns that a record needs in order to be scored and summarised again without the dataset."""
+    keys = ("metric", "all_classes", "weight", "groups", "context_length", "needle_depth", "given", "id")
+    return {key: sample.columns[key] for key in keys if sample.columns.get(key) is not None}
+
+
+def _from_file(config: EvalConfig) -> list[Sample]:
+    # Of the user's other columns only the id goes on, so that one named `weight` or `groups` changes nothing.
+    return [
+        replace(sample, columns={"id": str(sample.columns["id"])} if "id" in sample.columns else {})
+        for sample in files.read_samples(Path(config.dataset), need_answers=not config.fidelity)
+    ]
+
+
+def load_samples(config: EvalConfig, tokenizer: Any) -> list[Sample]:
+    """The run's samples, in the dataset's order, with the run's token limit, metric and truncation applied."""
+    benchmark = benchmark_of(config)
+    if benchmark == "file":
+        samples = _from_file(config)
+    elif benchmark == OFFLINE_RULER:
+        samples = ruler.generate(config, tokenizer)
+    else:
+        samples = published.load(config)
+    if benchmark == "needle_in_haystack" and samples:
+        samples = list(published.hide_needles(samples[0], tokenizer, config))
+    samples = _select(samples, config)
+    if not samples:
+        raise ValueError(f"No sample of {config.dataset} is selected: check fraction and tasks.")
+
+    @cache
+    def shorten(context: str) -> str:
+        if config.truncate != "middle" or config.max_context_length is None:
+            return context  # The pipeline cuts the end itself.
+        ids, half = tokenizer.encode(context, add_special_tokens=False, verbose=False), config.max_context_length // 2
+        return context if len(ids) <= 2 * half else tokenizer.decode(ids[:half] + ids[len(ids) - half :])
+
+    samples = [
+        replace(
+            sample,
+            context=shorten(sample.context),
+            max_new_tokens=config.max_new_tokens or sample.max_new_tokens,
+            columns={**sample.columns, **({"metric": config.metric} if config.metric else {})},
+        )
+        for sample in samples
+    ]
+    _check_scoring(benchmark, samples)
+    return list(_with_answered_twins(samples, config.answered))
+
+
+def text_hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def data_hash(samples: Sequence[Sample]) -> str:
+    """A digest of everything that the model and the scorer read."""
+    context_hash = cache(text_hash)
+    rows = [(s.id, context_hash(s.context), s.question, s.answer_prefix, s.answer) for s in samples]
+    return text_hash(json.dumps(rows))

@@ -1,0 +1,163 @@
+"""A user's own JSONL, JSON, CSV or Parquet file."""
+
+import ast
+import csv
+import gzip
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..extras import require
+from .sample import DEFAULT_MAX_NEW_TOKENS, Sample, references
+
+Row = dict[str, Any]
+_KNOWN = ("context", "question", "answer", "answers", "answer_prefix", "max_new_tokens", "task")
+_QUOTED = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
+
+
+def read_text(path: Path) -> str:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            return file.read()
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8.") from error
+    except EOFError as error:
+        raise ValueError(f"{path} is cut short.") from error
+
+
+def _column(name: str) -> str:
+    plain = re.sub(r"[\s-]+", "_", name.strip().lower())
+    return plain if plain in _KNOWN else name.strip()
+
+
+def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    """One object a line, objects spread over several lines, or one array of them."""
+    text, decoder, gap = read_text(path), json.JSONDecoder(), re.compile(r"\s*")
+    start, end, line = 0, 0, 1
+    while (space := gap.match(text, end)) and space.end() < len(text):
+        line += text.count("\n", start, space.end())
+        start = space.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+        if isinstance(value, list):
+            yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
+
+
+def _list_cell(cell: str) -> str | list[str]:
+    """A list of strings as JSON, Python or NumPy writes it into a cell. Anything else is one answer."""
+    if not re.fullmatch(rf"\s*\[\s*(?:(?:{_QUOTED})\s*(?:,\s*)?)*\]\s*", cell):
+        return cell
+    try:
+        return json.loads(cell)
+    except json.JSONDecodeError:
+        try:
+            return [ast.literal_eval(item) for item in re.findall(_QUOTED, cell)]
+        except SyntaxError:
+            return cell
+
+
+def _find_header(text: str) -> tuple[str, int] | None:
+    """The separator and the number of lines above the header."""
+    for above, line in enumerate(islice(io.StringIO(text), 30)):
+        for separator in ",;\t|":
+            if "context" in map(_column, next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])):
+                return separator, above
+    return None
+
+
+def _csv_rows(path: Path) -> Iterator[tuple[str, Row]]:
+    text = read_text(path)
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))  # A context is one long cell.
+    found = _find_header(text)
+    if found is None:
+        raise ValueError(f"{path} has no header row with the columns context, question and answer.")
+    separator, above = found
+    lines = islice(io.StringIO(text), above, None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=True)
+    try:
+        header = [_column(name) for name in next(reader)]
+        if repeated := [name for name in _KNOWN if header.count(name) > 1]:
+            raise ValueError(f"{path} has two columns named {repeated[0]}.")
+        for cells in reader:
+            where = f"line {above + reader.line_num}"
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise ValueError(f"{path}, {where}: more cells than the header. Quote text that holds {separator!r}.")
+            if any(map(str.strip, cells)) and [*map(_column, cells)] != header:
+                pairs = zip(header, cells, strict=False)
+                yield where, {key: _list_cell(cell) if key in ("answer", "answers") else cell for key, cell in pairs}
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {above + reader.line_num}: a quote is out of place ({error}).") from None
+
+
+def _parquet_rows(path: Path) -> Iterator[tuple[str, Row]]:
+    table = require("pyarrow.parquet", "datasets").read_table(path)
+    return ((f"row {number}", row) for number, row in enumerate(table.to_pylist(), 1))
+
+
+_READERS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json_rows),
+    **dict.fromkeys((".csv", ".tsv"), _csv_rows),
+    ".parquet": _parquet_rows,
+}
+
+
+def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
+    """Each row, with its place in the file for messages."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix not in _READERS:
+        raise ValueError(f"Cannot read {path}: its name must end in one of {', '.join(_READERS)}.")
+    for where, row in _READERS[suffix](path):
+        if not isinstance(row, dict):
+            raise ValueError(f"{path}, {where}: expected an object with context, question and answer.")
+        yield f"{path}, {where}", {_column(key): value for key, value in row.items() if key}
+
+
+def _text(row: Row, key: str) -> str:
+    if key not in row:
+        raise ValueError(f"no {key} (found: {', '.join(row) or 'nothing'})")
+    value = row.pop(key)
+    if not isinstance(value, str):
+        raise ValueError(f"the {key} must be text, not {type(value).__name__ if value is not None else 'null'}")
+    return value
+
+
+def _token_limit(cell: Any) -> int:
+    if cell is None or not str(cell).strip():
+        return DEFAULT_MAX_NEW_TOKENS
+    if not re.fullmatch(r"0*[1-9]\d*(\.0)?", str(cell).strip()):
+        raise ValueError(f"max_new_tokens must be a whole number above 0, not {cell!r}")
+    return int(float(cell))
+
+
+def read_samples(path: Path, *, need_answers: bool = True) -> list[Sample]:
+    """Rows of `context`, `question` and `answer`, and optionally `answer_prefix`, `max_new_tokens` and `task`."""
+    samples = []
+    counts: Counter[str] = Counter()
+    contexts: dict[str, str] = {}  # One copy of a context, however many rows repeat it.
+    for where, row in read_rows(path):
+        try:
+            context, question = _text(row, "context"), _text(row, "question")
+            answer = references(row.pop("answer") if "answer" in row else row.pop("answers", None))
+            if need_answers and not answer:
+                raise ValueError("no answer. Add one, or measure without labels with --fidelity")
+            limit = _token_limit(row.pop("max_new_tokens", None))
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}.") from None
+        task = str(row.pop("task", None) or "").strip() or "qa"
+        prefix = str(row.pop("answer_prefix", None) or "")
+        context = contexts.setdefault(context, context)
+        samples.append(Sample(f"{task}/{counts[task]}", task, context, question, answer, prefix, limit, row))
+        counts[task] += 1
+    if not samples:
+        raise ValueError(f"{path} has no rows.")
+    return samples

@@ -1,0 +1,67 @@
+"""Means with bootstrap intervals. Questions on one context are not independent, so contexts are what is resampled."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import TypedDict
+
+import numpy as np
+
+from .store import Record
+
+RESAMPLES = 2000
+_STRATUM = 10  # Resampling within a task of fewer contexts than this would understate the spread.
+
+
+class Estimate(TypedDict):
+    """`low` and `high` bound a 95% percentile interval. One context alone gives none."""
+
+    mean: float
+    low: float | None
+    high: float | None
+
+
+def estimate(records: Sequence[Record], values: Sequence[float | None], *, interval: bool = True) -> Estimate | None:
+    """The mean over tasks of each task's mean of `values`, one for each record. None marks a missing value."""
+    pairs = [(record, value) for record, value in zip(records, values, strict=True) if value is not None]
+    if not pairs:
+        return None
+    task_weight: Counter[str] = Counter()
+    for record, _ in pairs:
+        task_weight[record["task"]] += record["columns"].get("weight", 1)
+    sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    task_of: dict[str, str] = {}
+    for record, value in pairs:
+        weight = record["columns"].get("weight", 1) / task_weight[record["task"]]
+        sums[record["context"]][0] += weight * value
+        sums[record["context"]][1] += weight
+        task_of.setdefault(record["context"], record["task"])
+    table = np.array(list(sums.values()))  # [contexts, (weighted sum, weight)]
+    mean = float(table[:, 0].sum() / table[:, 1].sum())
+    if not interval or len(table) < 2:
+        return {"mean": mean, "low": None, "high": None}
+
+    tasks = np.array(list(task_of.values()))
+    strata = [table[tasks == task] for task in np.unique(tasks)]
+    if min(map(len, strata)) < _STRATUM:
+        strata = [table]
+    rng = np.random.default_rng(0)
+    totals = np.zeros((RESAMPLES, 2))
+    for stratum in strata:
+        for block in np.array_split(totals, 20):  # In blocks, so that memory stays small with many contexts.
+            draws = rng.integers(len(stratum), size=(len(block), len(stratum)))
+            block += np.stack([stratum[:, column][draws].sum(axis=1) for column in (0, 1)], axis=1)
+    low, high = np.percentile(totals[:, 0] / totals[:, 1], [2.5, 97.5])
+    return {"mean": mean, "low": float(low), "high": float(high)}
+
+
+def mean_of(records: Sequence[Record], values: Sequence[float | None]) -> float | None:
+    """`estimate`'s mean alone."""
+    found = estimate(records, values, interval=False)
+    return None if found is None else found["mean"]
+
+
+def pareto_front(points: Sequence[tuple[float, float]]) -> list[bool]:
+    """For each (cost, quality), whether no other point is at least as good in both and better in one."""
+    return [
+        not any(c <= cost and q >= quality and (c, q) != (cost, quality) for c, q in points) for cost, quality in points
+    ]

@@ -1,0 +1,140 @@
+"""A run's folder: its identity, and the records that survive a kill, a torn line or a full disk."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+FORMAT = 1
+MANIFEST, RECORDS, TIMINGS = "run.json", "records.jsonl", "timings.jsonl"
+
+Record = dict[str, Any]
+VariantKey = tuple[str, float | None, int | None]
+
+
+def variant_key(row: Mapping[str, Any]) -> VariantKey:
+    return row["press"], row["ratio"], row["budget"]
+
+
+def record_key(row: Mapping[str, Any]) -> tuple[str, VariantKey]:
+    return row["sample"], variant_key(row)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _lines(rows: Iterable[Record]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def read_lines(path: Path) -> list[Record]:
+    """The complete lines of a JSONL file. A last line without its newline was torn, and does not count."""
+    rows = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        if line.strip():
+            try:
+                row = json.loads(line)
+                record_key(row)
+            except (ValueError, KeyError, TypeError):
+                raise ValueError(f"{path}, line {number} is damaged. Delete it, and the next run redoes it.") from None
+            rows.append(row)
+    return rows
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise ValueError(f"{folder} is not the output folder of an evaluation: it has no {MANIFEST}.")
+    try:
+        manifest = json.loads(path.read_bytes())
+        version = manifest["format"]
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"{path} is damaged, or was not written by kvpress-like.") from None
+    if version != FORMAT:
+        raise ValueError(f"{path} has format {version}, and this version of kvpress-like reads {FORMAT}.")
+    return manifest
+
+
+def check_same_run(folder: Path, identity: Mapping[str, Any]) -> None:
+    """Refuse a folder that holds a run which differs in any of the given settings."""
+    if not (folder / MANIFEST).exists():
+        if (folder / RECORDS).exists():
+            raise ValueError(f"{folder} has a {RECORDS} but no {MANIFEST}. Choose another output folder.")
+        return
+    if not (folder / RECORDS).exists():  # A run that ended before its first record leaves nothing to protect.
+        return
+    stored = read_manifest(folder)["identity"]
+    differences = [
+        f"{key} was {json.dumps(stored.get(key))} and is now {json.dumps(value)}"
+        for key, value in json.loads(json.dumps(identity)).items()
+        if stored.get(key) != value
+    ]
+    if differences:
+        raise ValueError(f"{folder} holds another run: {'; '.join(differences)}. Choose another --output-dir.")
+
+
+class Store:
+    """Appends each record once. Made by `open_store`."""
+
+    def __init__(self, folder: Path, retry_failed: bool) -> None:
+        self.folder = folder
+        for path in (folder / RECORDS, folder / TIMINGS):
+            if path.exists():
+                os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+        records = read_lines(folder / RECORDS)
+        if retry_failed and any(record["error"] for record in records):
+            records = [record for record in records if not record["error"]]
+            write_atomically(folder / RECORDS, _lines(records))
+        self.done = {record_key(record) for record in records}
+
+    def append(self, records: Iterable[Record]) -> int:
+        """Write those of the records that are new, and return their number.
+
+        Times go to a file of their own, so that two runs of one configuration give the same records.
+        """
+        new = [record for record in records if record_key(record) not in self.done]
+        keys = ("sample", "press", "ratio", "budget")
+        timings = [{key: record[key] for key in keys} | record.pop("seconds") for record in new if "seconds" in record]
+        for name, rows in ((TIMINGS, timings), (RECORDS, new)):
+            try:
+                with (self.folder / name).open("ab") as file:
+                    file.write(_lines(rows).encode())
+                    file.flush()
+                    os.fsync(file.fileno())
+            except OSError as error:
+                raise OSError(
+                    f"Cannot write {self.folder / name}: {error.strerror}. The same command resumes from here."
+                ) from error
+        self.done.update(map(record_key, new))
+        return len(new)
+
+
+@contextmanager
+def open_store(folder: Path, manifest: Mapping[str, Any], retry_failed: bool = False) -> Iterator[Store]:
+    """Start a run in `folder` or resume the same one, keeping any second writer out meanwhile."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ValueError(f"Another evaluation is writing to {folder}.") from None
+    try:
+        check_same_run(folder, manifest["identity"])
+        if not (folder / RECORDS).exists():
+            write_atomically(folder / MANIFEST, json.dumps({"format": FORMAT, **manifest}, indent=2) + "\n")
+        yield Store(folder, retry_failed)
+    finally:
+        lock.release()

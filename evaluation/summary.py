@@ -1,0 +1,194 @@
+"""From records to the figures of a comparison. It needs the output folders only: no model and no dataset."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from . import stopping
+from .stats import estimate, mean_of, pareto_front
+from .store import FORMAT, RECORDS, TIMINGS, Record, VariantKey, read_lines, read_manifest, record_key, variant_key
+
+NO_PRESS: VariantKey = ("no_press", 0.0, None)
+OFFLINE_NOTE = (
+    "ruler-offline is generated locally with its own wording and filler. "
+    "Its scores are not comparable with those of the published RULER set."
+)
+SHARED_TIME = {
+    "prefill": "one prefill of a context serves every press and ratio",
+    "scoring": "one scoring of a context serves every ratio of a press",
+    "decode": "all presses decode in one batch, whose time is divided by model calls",
+}
+_SWEEP = ("presses", "ratios", "budgets", "press_files", "fidelity")
+
+
+@dataclass
+class Run:
+    """The content of one output folder, or of several that differ only in their presses."""
+
+    manifest: dict[str, Any]
+    records: list[Record]
+    timings: list[Record]
+
+    def by_variant(self) -> dict[VariantKey, list[Record]]:
+        groups: dict[VariantKey, list[Record]] = {variant_key(variant): [] for variant in self.manifest["variants"]}
+        for record in self.records:
+            groups[variant_key(record)].append(record)
+        return groups
+
+
+def _comparable(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether two runs asked one model the same things, and give no label to two different presses."""
+    a, b = one["identity"], other["identity"]
+    presses = {variant_key(variant): variant["repr"] for variant in one["variants"]}
+    return all(a.get(key) == b.get(key) for key in a.keys() - set(_SWEEP)) and all(
+        presses.get(variant_key(variant), variant["repr"]) == variant["repr"] for variant in other["variants"]
+    )
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    runs: list[Run] = []
+    for folder in folders:
+        new = Run(read_manifest(folder), read_lines(folder / RECORDS), read_lines(folder / TIMINGS))
+        if not new.records:
+            raise ValueError(f"{folder} has no records yet.")
+        run = next((run for run in runs if _comparable(run.manifest, new.manifest)), None)
+        if run is None:
+            runs.append(new)
+            continue
+        variants = {variant_key(v): v for v in run.manifest["variants"] + new.manifest["variants"]}
+        run.manifest["variants"] = list(variants.values())
+        run.records += new.records
+        run.timings += new.timings
+    for run in runs:
+        # Of two records for one sample and variant, the more informative wins. The order makes sums reproducible.
+        ranked = sorted(run.records, key=lambda record: (not record["error"], "kl" in record))
+        run.records = sorted({record_key(record): record for record in ranked}.values(), key=lambda r: r["index"])
+        run.timings = list({record_key(timing): timing for timing in run.timings}.values())
+    return runs
+
+
+def _grouped_scores(records: Sequence[Record]) -> tuple[dict[str, Any], dict[str, Any]]:
+    tasks, groups = defaultdict(list), defaultdict(list)
+    for record in records:
+        tasks[record["task"]].append(record)
+        for group in record["columns"].get("groups", ()):
+            groups[group].append(record)
+
+    def task_figures(rows: list[Record]) -> dict[str, Any]:
+        names = dict.fromkeys(name for row in rows for name in row["metrics"])
+        metrics = {name: mean_of(rows, [row["metrics"].get(name, row["score"]) for row in rows]) for name in names}
+        return {"samples": len(rows), "score": estimate(rows, [row["score"] for row in rows]), "metrics": metrics}
+
+    return (
+        {task: task_figures(rows) for task, rows in tasks.items()},
+        {group: mean_of(rows, [row["score"] for row in rows]) for group, rows in groups.items()},
+    )
+
+
+def _behaviour(records: Sequence[Record], full: dict[str, Record]) -> dict[str, Any]:
+    """How the answers ended, and their length against the full cache's."""
+    paired = [record for record in records if record["sample"] in full]
+    return {
+        "immediate_eos": estimate(records, [r["finish_reason"] == "eos" and r["new_tokens"] == 1 for r in records]),
+        "to_budget": estimate(records, [r["finish_reason"] == "length" for r in records]),
+        "loop": estimate(records, [r["loop"] for r in records]),
+        "new_tokens": estimate(records, [r["new_tokens"] for r in records]),
+        "extra_tokens": estimate(paired, [r["new_tokens"] - full[r["sample"]]["new_tokens"] for r in paired]),
+    }
+
+
+def _result(everything: Sequence[Record], baseline: Sequence[Record], timings: Sequence[Record]) -> dict[str, Any]:
+    """One variant's figures. A failed sample scores 0 and has no other measure."""
+    records = [record for record in everything if stopping.workload(record) == "open"]
+    good = [record for record in records if not record["error"]]
+    answered = [record for record in everything if stopping.workload(record) == "answered" and not record["error"]]
+    full = {record["sample"]: record for record in baseline if not record["error"]}
+    scored = records if good else []
+    paired = [record for record in scored if record["sample"] in full]
+    contexts = len({record["context"] for record in everything if not record["error"]})
+    tasks, groups = _grouped_scores(scored)
+
+    def plain_mean(key: str) -> float | None:
+        return fmean(record[key] for record in good) if good else None
+
+    def difference(record: Record) -> float | None:
+        return None if record["score"] is None else record["score"] - full[record["sample"]]["score"]
+
+    seconds: Counter[str] = Counter()
+    for timing in timings if contexts else ():
+        seconds.update({key: value / contexts for key, value in timing.items() if key.endswith("_seconds")})
+    return {
+        "samples": len(records),
+        "contexts": len({record["context"] for record in records}),
+        "failed": sum(bool(record["error"]) for record in everything),
+        "score": estimate(scored, [record["score"] for record in scored]),
+        "difference": estimate(paired, [difference(record) for record in paired]),
+        "changed": mean_of(paired, [r["prediction"] != full[r["sample"]]["prediction"] for r in paired]),
+        "kl": estimate(good, [record.get("kl") for record in good]),
+        "top1": estimate(good, [record.get("top1") for record in good]),
+        "memory_share": sum(r["cache_bytes"] for r in good) / max(sum(r["full_bytes"] for r in good), 1)
+        if good
+        else None,
+        **{
+            key: plain_mean(key) for key in ("cache_bytes", "kept_share", "context_tokens", "new_tokens", "model_calls")
+        },
+        "seconds_per_context": {key.removesuffix("_seconds"): value for key, value in seconds.items()},
+        "tasks": tasks,
+        "groups": groups,
+        "behaviour": {load: _behaviour(rows, full) for load, rows in (("open", good), ("answered", answered)) if rows},
+    }
+
+
+def _mark_pareto_front(results: Sequence[dict[str, Any]]) -> None:
+    """By score, or by KL where there are no labels."""
+    measure, sign = ("score", 1) if any(result["score"] for result in results) else ("kl", -1)
+    placed = [result for result in results if result[measure]]
+    front = pareto_front([(result["memory_share"], sign * result[measure]["mean"]) for result in placed])
+    for result, on_front in zip(placed, front, strict=True):
+        result["pareto"] = on_front
+
+
+def summarize(run: Run) -> dict[str, Any]:
+    """The content of summary.json."""
+    manifest, identity = run.manifest, run.manifest["identity"]
+    groups = run.by_variant()
+    timings = defaultdict(list)
+    for timing in run.timings:
+        timings[variant_key(timing)].append(timing)
+    results = [
+        {**variant, "pareto": False, **_result(groups[key], groups[NO_PRESS], timings[key])}
+        for variant, key in zip(manifest["variants"], groups, strict=True)
+    ]
+    _mark_pareto_front(results)
+    errors = defaultdict(list)
+    for record in run.records:
+        if record["error"]:
+            errors[record["press"], record["error"]].append(record["sample"])
+    summary = {
+        "format": FORMAT,
+        **{key: identity[key] for key in ("model", "model_revision", "dtype", "seed", "data_hash")},
+        **{key: manifest[key] for key in ("dataset", "benchmark", "versions", "hardware")},
+        "note": OFFLINE_NOTE if manifest["benchmark"] == "ruler-offline" else None,
+        "settings": identity,
+        "records": len(run.records),
+        "missing": manifest["samples"] * len(groups) - len(run.records),
+        "failed": sum(map(len, errors.values())),
+        "errors": [
+            {"press": press, "error": error, "records": len(samples), "first_sample": samples[0]}
+            for (press, error), samples in errors.items()
+        ],
+        "shared_time": SHARED_TIME,
+        "results": results,
+    }
+    if identity["stopping"]:
+        in_order = [record for records in groups.values() for record in records]
+        stop_at = identity["stop_at"] or stopping.DEFAULT_STOP_AT
+        summary["stopping"] = stopping.study(manifest["benchmark"], in_order, stop_at, identity["stop_strings"])
+        summary["stopping"]["wall_seconds"] = {
+            policy: sum(timing.get(key, 0.0) for timing in run.timings)
+            for policy, key in (("exact", "decode_seconds"), ("never stop", "unstopped_seconds"))
+        }
+    return summary
