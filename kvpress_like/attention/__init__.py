@@ -1,0 +1,1 @@
+"""Attention over ragged heads, in plain PyTorch."""

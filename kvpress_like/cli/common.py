@@ -1,0 +1,105 @@
+"""Options and helpers that the commands share. Nothing heavy is imported until a command runs."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+DEFAULT_PRESS = "adakv_snapkv"
+DEFAULT_RATIO = 0.5
+
+Model = Annotated[str, typer.Option(help="A model's Hub id or folder.", show_default=False)]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda:0, ..., or auto to spread the model. Default: the first accelerator.")
+]
+Dtype = Annotated[
+    str | None,
+    typer.Option(help="float32, bfloat16 or float16. Default: the model's, or float32 where that is faster."),
+]
+Attention = Annotated[
+    str | None, typer.Option("--attn-implementation", help="The prefill's attention: sdpa, flash_attention_2 or eager.")
+]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let the model's repository run its own code.")
+]
+PressName = Annotated[str | None, typer.Option("--press", help="A name from `kvpress-like presses`.")]
+PressOptions = Annotated[
+    list[str] | None, typer.Option("--press-option", help="An argument of the press, as NAME=VALUE. Repeatable.")
+]
+Ratio = Annotated[float | None, typer.Option(help="The fraction of the cache to remove.")]
+Budget = Annotated[int | None, typer.Option(help="The mean entries a head to keep, in place of a ratio.")]
+ChunkSize = Annotated[
+    int | None,
+    typer.Option("--prefill-chunk-size", help="Press after each chunk of this many tokens, to bound memory."),
+]
+
+stderr = Console(stderr=True, markup=False, highlight=False)
+
+
+def read_text(path: Path) -> str:
+    """A UTF-8 file, or standard input for "-"."""
+    try:
+        if str(path) == "-":
+            return sys.stdin.buffer.read().decode("utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8") from None
+
+
+def press_options(pairs: list[str] | None) -> dict[str, Any]:
+    """NAME=VALUE pairs, the values read as JSON where they are JSON (0.5, true, [1, 2]) and else as text."""
+    import json
+
+    options = {}
+    for pair in pairs or ():
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise ValueError(f"--press-option takes NAME=VALUE, not {pair!r}")
+        try:
+            parsed = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+        except json.JSONDecodeError:
+            parsed = value
+        options[name.strip().replace("-", "_")] = parsed
+    return options
+
+
+def choose_press(name: str | None, ratio: float | None, budget: int | None, pairs: list[str] | None = None) -> Any:
+    """The press that the flags ask for. A ratio or budget alone takes the default press, a press alone the default ratio."""
+    from ..checks import check_int
+    from ..presses.registry import make_press
+
+    if ratio is not None and budget is not None:
+        raise ValueError("give --ratio or --budget, not both")
+    if name is None and ratio is None and budget is None and not pairs:
+        return None
+    options = press_options(pairs)
+    if ratio is not None and "compression_ratio" in options:
+        raise ValueError("give --ratio or --press-option compression_ratio, not both")
+    ratio = options.pop("compression_ratio", ratio)
+    press = make_press(name or DEFAULT_PRESS, ratio, **options)
+    if budget is not None:
+        check_int("--budget", budget, 1)
+        if press is None:
+            raise ValueError("no_press takes no budget")
+        press.with_ratio(0.0)  # refuses a press that has no ratio, before the model loads
+    elif ratio is None and press is not None and press.has_ratio:
+        press = press.with_ratio(DEFAULT_RATIO)
+    return press
+
+
+def open_pipeline(
+    model: str,
+    device: str | None = None,
+    dtype: str | None = None,
+    attention: str | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    from transformers.utils import logging
+
+    from ..loading import load_pipeline
+
+    if not stderr.is_terminal:
+        logging.disable_progress_bar()
+    return load_pipeline(model, device, dtype, attention, trust_remote_code)

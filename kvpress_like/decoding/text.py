@@ -1,0 +1,87 @@
+"""An answer's text as it grows: detokenizing, finding stop strings, and holding back what is not yet certain."""
+
+from collections.abc import Container, Sequence
+from typing import Protocol
+
+INCOMPLETE = "\ufffd"  # what the bytes of an unfinished character decode to
+
+
+class Vocabulary(Protocol):
+    @property
+    def special_ids(self) -> Container[int]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class AnswerText:
+    """Stop strings are sought in `raw`, which shows special tokens; the answer is `raw` without them."""
+
+    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str]) -> None:
+        self.vocabulary, self.stops = vocabulary, stops
+        self.raw = ""
+        self._hidden: list[tuple[int, int]] = []
+        self._released = 0
+        self._closed = False
+        # A token's text depends on the one before it, so a short window is decoded: the tokens that last gave
+        # text, then those from `_fresh` on. `_taken` characters of its text are in `raw` already.
+        self._window: list[int] = []
+        self._fresh = self._taken = 0
+
+    def add(self, token: int) -> int:
+        """Add a token's text, short of any unfinished character. Gives the length of `raw` before."""
+        before, special = len(self.raw), token in self.vocabulary.special_ids
+        if special:
+            self._take(whole=True)
+        start = len(self.raw)
+        self._window.append(token)
+        self._take(whole=special)
+        if special:
+            self._hidden.append((start, len(self.raw)))
+        return before
+
+    def _take(self, whole: bool) -> None:
+        if self._fresh == len(self._window):
+            return
+        text = self.vocabulary.decode(self._window)
+        certain = text if whole else text.rstrip(INCOMPLETE)
+        if len(certain) <= self._taken:
+            return
+        self.raw += certain[self._taken :]
+        self._taken = len(certain)
+        if certain == text:
+            self._window = self._window[self._fresh :]
+            self._fresh, self._taken = len(self._window), len(self.vocabulary.decode(self._window))
+
+    def find_stop(self, since: int) -> tuple[str, int] | None:
+        """The stop string that ends first after `since`, the longest if several do, and where it ends."""
+        found = ((self.raw.find(stop, max(0, since - len(stop) + 1)), stop) for stop in self.stops)
+        matches = [(stop, at + len(stop)) for at, stop in found if at >= 0]
+        return min(matches, key=lambda match: (match[1], -len(match[0])), default=None)
+
+    def close(self, cut: int | None = None) -> None:
+        """End the text at `cut`, or else after whatever bytes are still pending."""
+        if cut is None:
+            self._take(whole=True)
+        self.raw, self._closed = self.raw[:cut], True
+
+    @property
+    def text(self) -> str:
+        return self._visible(0, len(self.raw))
+
+    def release(self) -> str:
+        """The text that has become certain since the last call."""
+        end = len(self.raw)
+        if not self._closed:
+            first = max(self._released, end - max(map(len, self.stops), default=0) + 1)
+            open_ = (at for at in range(first, end) if any(stop.startswith(self.raw[at:]) for stop in self.stops))
+            end = next(open_, end)
+        start, self._released = self._released, end
+        return self._visible(start, end)
+
+    def _visible(self, start: int, end: int) -> str:
+        pieces = []
+        for low, high in self._hidden:
+            if high > start and low < end:
+                pieces.append(self.raw[start:low])
+                start = high
+        return "".join([*pieces, self.raw[start:end]])

@@ -1,0 +1,126 @@
+"""The stored form of one layer's cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+PLACE = "place"  # the mark that holds the position a key is rotated to, once that is not its original position
+
+
+@dataclass(frozen=True, eq=False)
+class Entries:
+    """The entries of all KV heads end to end, each head in position order. Never changed in place.
+
+    keys [E, d], values [E, dv], and the rest [E], where E = sum(lengths).
+    """
+
+    keys: Tensor
+    values: Tensor
+    lengths: tuple[int, ...]
+    next_position: int
+    """Where the next token stands for RoPE."""
+    positions: Tensor | None = None
+    """Original positions, int32. None stands for the unbroken run that ends just before `next_position`."""
+    bias: Tensor | None = None
+    """Added to each entry's attention logit, float32."""
+    marks: Mapping[str, Tensor] = field(default_factory=dict)
+    """What a press remembers about each entry from one chunk or decode step to the next."""
+
+    @classmethod
+    def whole(cls, keys: Tensor, values: Tensor, next_position: int) -> Entries:
+        """From keys [H, N, d] and values [H, N, dv] with nothing evicted."""
+        heads, length, _ = keys.shape
+        return cls(owned(keys.flatten(0, 1)), owned(values.flatten(0, 1)), (length,) * heads, next_position)
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        return (0, *accumulate(self.lengths))
+
+    @property
+    def even(self) -> bool:
+        return len(set(self.lengths)) == 1
+
+    @property
+    def nbytes(self) -> int:
+        parts = (self.keys, self.values, self.positions, self.bias, *self.marks.values())
+        return sum(part.nbytes for part in parts if part is not None)
+
+    @cached_property
+    def blocks(self) -> list[tuple[slice, Tensor, Tensor, Tensor | None]]:
+        """Dense views, one of all heads if they are even, else one a head.
+
+        Each is (heads, keys [1, h, N, d], values [1, h, N, dv], bias [1, h, 1, N] or None).
+        """
+        offsets, width = self.offsets, len(self.lengths) if self.even else 1
+        blocks = []
+        for h in range(0, len(self.lengths), width):
+            span, shape = slice(offsets[h], offsets[h + width]), (1, width, self.lengths[h])
+            bias = None if self.bias is None else self.bias[span].view(shape)[:, :, None]
+            keys, values = self.keys[span].unflatten(0, shape), self.values[span].unflatten(0, shape)
+            blocks.append((slice(h, h + width), keys, values, bias))
+        return blocks
+
+    def original_positions(self) -> Tensor:
+        if self.positions is not None:
+            return self.positions
+        end = self.next_position
+        run = torch.arange(end - self.lengths[0], end, dtype=torch.int32, device=self.keys.device)
+        return run.repeat(len(self.lengths))
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Entries:
+        """Apply `change` to every per-entry tensor."""
+        return replace(
+            self,
+            keys=change(self.keys),
+            values=change(self.values),
+            positions=None if self.positions is None else change(self.positions),
+            bias=None if self.bias is None else change(self.bias),
+            marks={name: change(mark) for name, mark in self.marks.items()},
+        )
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Entries:
+        if self.keys.device == device and self.keys.dtype == dtype:
+            return self
+        moved = self.map(lambda part: part.to(device))
+        return replace(moved, keys=moved.keys.to(dtype), values=moved.values.to(dtype))
+
+    def extended(self, keys: Tensor, values: Tensor, first: int) -> Entries:
+        """With T new tokens ([H, T, d]) after each head's own. `first` is the original position of the first."""
+        heads, count, _ = keys.shape
+        steps = torch.arange(count, dtype=torch.int32, device=keys.device).expand(heads, -1)
+
+        def join(old: Tensor, new: Tensor | None = None) -> Tensor:
+            new = old.new_zeros(heads, count, *old.shape[1:]) if new is None else new.to(old.dtype)
+            return torch.cat([part for pair in zip(old.split(self.lengths), new, strict=True) for part in pair])
+
+        unbroken = self.positions is None and first == self.next_position
+        return Entries(
+            join(self.keys, keys),
+            join(self.values, values),
+            tuple(length + count for length in self.lengths),
+            self.next_position + count,
+            None if unbroken else join(self.original_positions(), steps + first),
+            None if self.bias is None else join(self.bias),
+            {n: join(mark, steps + self.next_position if n == PLACE else None) for n, mark in self.marks.items()},
+        )
+
+    def windowed(self, window: int) -> Entries:
+        """Just what the next token can see through a sliding window. The heads must be even."""
+        heads, length, count = len(self.lengths), self.lengths[0], window - 1
+        if length <= count:
+            return self
+        cut = self.map(lambda part: owned(part.unflatten(0, (heads, length))[:, length - count :].flatten(0, 1)))
+        return replace(cut, lengths=(count,) * heads)
+
+
+def owned(tensor: Tensor) -> Tensor:
+    """Contiguous, and not a view that would keep a larger tensor alive."""
+    if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,229 @@
+"""What a press sees of one layer."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from .attention.partial import BLOCK_ELEMENTS, Form
+from .entries import PLACE, Entries, owned
+from .memo import Memo
+from .model.rope import Rope
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One attention layer of the model."""
+
+    index: int
+    """The model's own layer number."""
+    rank: int
+    """Its place among the layers that are pressed, which are `n_pressed` in all."""
+    n_pressed: int
+    module: nn.Module
+    n_heads: int
+    """KV heads, each read by `group` query heads."""
+    group: int
+    form: Form
+    rope: Rope
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """The T tokens that the model has just read: the whole context, a chunk of it, or a decode step."""
+
+    queries: Tensor
+    """[H, G, T, d], after RoPE."""
+    hidden: Tensor
+    """[T, D], the attention block's input."""
+    positions: Tensor
+    """[T], original positions."""
+    places: Tensor
+    """[T], the positions that RoPE used. They differ from `positions` only after a rerotation."""
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    """The keywords of the attention block's call, if it read exactly these tokens."""
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, which: slice | Tensor) -> Tokens:
+        return Tokens(self.queries[:, :, which], self.hidden[which], self.positions[which], self.places[which])
+
+    @staticmethod
+    def join(parts: Sequence[Tokens]) -> Tokens:
+        rest = (torch.cat([getattr(part, name) for part in parts]) for name in ("hidden", "positions", "places"))
+        hidden, positions, places = rest
+        return Tokens(torch.cat([part.queries for part in parts], 2), hidden, positions, places)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A layer's entries as [H, N, ...] tensors in position order. A press returns a new one and changes nothing.
+
+    Head h has `lengths[h]` entries, and padding after them. Scorers never see padding: see `split_heads`.
+    """
+
+    site: Site
+    keys: Tensor
+    """[H, N, d], after RoPE."""
+    values: Tensor
+    positions: Tensor
+    """[H, N], original positions."""
+    lengths: tuple[int, ...]
+    next_position: int
+    bias: Tensor | None = None
+    marks: Mapping[str, Tensor] = field(default_factory=dict)
+    """[H, N] each. They follow their entries through `keep`; new entries start at 0."""
+    new: Tokens | None = None
+    """Absent once the prefill is over. Read it through `tokens`."""
+    first_head: int = 0
+    seed: int | None = None
+    memo: Memo = field(default_factory=Memo, init=False)
+    """Shared by the presses that are given this very layer. A changed layer starts an empty one."""
+
+    @classmethod
+    def of(cls, site: Site, entries: Entries, new: Tokens | None = None, seed: int | None = None) -> Layer:
+        def spread(part: Tensor) -> Tensor:
+            if entries.even:
+                return part.unflatten(0, (len(entries.lengths), entries.lengths[0]))
+            return pad_sequence(list(part.split(entries.lengths)), batch_first=True)
+
+        wide = entries.map(spread)
+        positions = spread(entries.original_positions()).long()
+        return cls(
+            site,
+            wide.keys,
+            wide.values,
+            positions,
+            wide.lengths,
+            wide.next_position,
+            wide.bias,
+            wide.marks,
+            new,
+            0,
+            seed,
+        )
+
+    def pack(self) -> Entries:
+        """The stored form, without padding."""
+        wide = Entries(
+            self.keys, self.values, self.lengths, self.next_position, self.positions.int(), self.bias, self.marks
+        )
+        if self.even:
+            return wide.map(lambda part: owned(part.flatten(0, 1)))
+        return wide.map(lambda part: torch.cat([head[:n] for head, n in zip(part, self.lengths, strict=True)]))
+
+    @property
+    def tokens(self) -> Tokens:
+        if self.new is None:
+            raise ValueError("this press reads the model's queries, which are gone once the prefill is over")
+        return self.new
+
+    @property
+    def even(self) -> bool:
+        return len(set(self.lengths)) == 1
+
+    @property
+    def width(self) -> int:
+        """N, the length of the longest head."""
+        return self.keys.shape[1]
+
+    @property
+    def length(self) -> float:
+        """The mean length of the heads."""
+        return sum(self.lengths) / len(self.lengths)
+
+    @property
+    def heads(self) -> slice:
+        """Which of the model's KV heads these are, for indexing per-head parameters."""
+        return slice(self.first_head, self.first_head + len(self.lengths))
+
+    @property
+    def present(self) -> Tensor:
+        """[H, N], false on padding."""
+        device = self.keys.device
+        return torch.arange(self.width, device=device) < torch.tensor(self.lengths, device=device)[:, None]
+
+    @property
+    def places(self) -> Tensor:
+        """[H, N], the positions that the keys are rotated to."""
+        return self.marks.get(PLACE, self.positions)
+
+    def keep(self, mask: Tensor) -> Layer:
+        """Only the entries where `mask` [H, N] is true."""
+        mask = mask.expand_as(self.positions) if self.even else mask & self.present
+        lengths = tuple(mask.sum(1).tolist())
+        if lengths == self.lengths:
+            return self
+        index = mask.byte().argsort(dim=1, descending=True, stable=True)[:, : max(lengths)]
+        return self._indexed((torch.arange(len(lengths), device=index.device)[:, None], index), lengths)
+
+    def marked(self, **marks: Tensor) -> Layer:
+        return replace(self, marks={**self.marks, **marks})
+
+    def moved(self, places: Tensor, next_position: int) -> Layer:
+        """With the keys rotated to stand at `places` [H, N]."""
+        keys = self.site.rope.rotate(self.keys, places - self.places)
+        marks = {**self.marks, PLACE: places.expand_as(self.positions).int()}
+        return replace(self, keys=keys, marks=marks, next_position=next_position)
+
+    def split_heads(self) -> Iterator[Layer]:
+        """Each head as a layer of its own, without padding."""
+        for h, length in enumerate(self.lengths):
+            head = self._indexed((slice(h, h + 1), slice(length)), (length,))
+            new = None if self.new is None else replace(self.new, queries=self.new.queries[h : h + 1])
+            yield replace(head, new=new, first_head=self.first_head + h)
+
+    def _indexed(self, index: tuple[Any, Any], lengths: tuple[int, ...]) -> Layer:
+        return replace(
+            self,
+            keys=self.keys[index],
+            values=self.values[index],
+            positions=self.positions[index],
+            lengths=lengths,
+            bias=None if self.bias is None else self.bias[index],
+            marks={name: mark[index] for name, mark in self.marks.items()},
+        )
+
+    def attention(self, tokens: Tokens) -> Iterator[Tensor]:
+        """The causal attention of `tokens` to these entries, a block of queries at a time: [H, G, t, N], float32."""
+        heads, group = tokens.queries.shape[:2]
+        form, keys = self.site.form, self.keys.float()
+        positions = self.positions if self.even else self.positions.masked_fill(~self.present, 2**62)
+        step = max(1, BLOCK_ELEMENTS[keys.is_cpu] // (heads * group * max(1, self.width)))
+        for first in range(0, len(tokens), step):
+            block = tokens[first : first + step]
+            logits = form.logits(block.queries.float(), keys)
+            if self.bias is not None:
+                logits += self.bias[:, None, None]
+            logits.masked_fill_(positions[:, None, None] > block.positions[:, None], -torch.inf)
+            if form.sinks is None:
+                yield logits.softmax(-1).nan_to_num_(0.0)  # a query whose every key was evicted attends to nothing
+            else:
+                sinks = form.sinks.view(-1, group, 1, 1)[self.heads].float()
+                yield (logits - logits.logsumexp(-1, keepdim=True).logaddexp(sinks)).exp()
+
+    def plain_queries(self, tokens: Tokens) -> Tensor:
+        """The queries before RoPE, [H, G, T, d]. RoPE's amplitude factor, where there is one, stays in."""
+        return self.site.rope.rotate(tokens.queries, -tokens.places)
+
+    def plain_keys(self) -> Tensor:
+        """The keys before RoPE, [H, N, d]."""
+        return self.site.rope.rotate(self.keys, -self.places)
+
+    def generator(self, seed: int | None = None) -> torch.Generator | None:
+        """The source of a press's random draws: its own `seed`, else the call's, else None for the global one.
+
+        Each layer, head slice and chunk has a stream of its own, so that other presses in the run change nothing.
+        """
+        seed = self.seed if seed is None else seed
+        if seed is None:
+            return None
+        stream = random.Random(f"{seed} {self.site.index} {self.first_head} {self.next_position}")
+        return torch.Generator(self.keys.device).manual_seed(stream.getrandbits(63))

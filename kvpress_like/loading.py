@@ -1,0 +1,74 @@
+"""Loading a model by name, in the dtype that runs fastest where it will run."""
+
+import os
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from . import TASK
+
+_left_to_us: WeakSet[Any] = WeakSet()
+
+
+class ModelLoader:
+    """What `pipeline()` loads with. It notes the models whose dtype the user left to us; others are never touched."""
+
+    @staticmethod
+    def from_pretrained(name: str, **kwargs: Any) -> Any:
+        model = AutoModelForCausalLM.from_pretrained(name, **kwargs)
+        if kwargs.get("dtype") in (None, "auto") and kwargs.get("torch_dtype") in (None, "auto"):
+            _left_to_us.add(model)
+        return model
+
+
+def settle_dtype(model: Any) -> None:
+    """Use float32 on a CPU without native half precision, where it prefills five times faster, if it fits."""
+    if model not in _left_to_us:
+        return
+    _left_to_us.discard(model)
+    if (
+        model.dtype.itemsize != 2
+        or getattr(model, "is_quantized", False)
+        or not all(p.is_cpu for p in model.parameters())
+    ):
+        return
+    native = model.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**34
+    if not native and 4 * model.num_parameters() < memory / 2:
+        model.float()
+
+
+def load_pipeline(
+    model: str,
+    device: str | None = None,
+    dtype: str | None = None,
+    attn_implementation: str | None = None,
+    trust_remote_code: bool = False,
+    **model_kwargs: Any,
+) -> Any:
+    """The pipeline, from settings as a command line gives them. `device="auto"` spreads the model with accelerate."""
+    from transformers import pipeline  # importing it imports this module, to register the task
+
+    if dtype not in (None, "auto", "float32", "bfloat16", "float16"):
+        raise ValueError(f"dtype must be auto, float32, bfloat16 or float16, not {dtype!r}")
+    if device not in (None, "auto"):
+        try:
+            torch.empty(0, device=device)
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise ValueError(f"device {device!r} cannot be used: {error}") from error
+    if attn_implementation is not None:
+        model_kwargs["attn_implementation"] = attn_implementation
+    place = {"device_map": "auto"} if device == "auto" else {"device": device}
+    try:
+        return pipeline(
+            TASK,
+            model=model,
+            dtype=dtype or "auto",
+            trust_remote_code=trust_remote_code,
+            model_kwargs=model_kwargs,
+            **place,
+        )
+    except OSError as error:
+        raise OSError(f"cannot load the model {model!r}: {error}") from error

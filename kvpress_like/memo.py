@@ -1,0 +1,46 @@
+"""Work that several presses of one prefill share, and the clock that prices it."""
+
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+@dataclass
+class Clock:
+    """Wall time. Given a device, it waits for that device first, so that queued work is counted."""
+
+    device: torch.device | None = None
+    computed: float = 0.0
+    """Seconds spent computing shared values."""
+    used: float = 0.0
+    """Seconds that the shared values handed out had cost, counted on each use."""
+    busy: bool = False
+
+    def now(self) -> float:
+        if self.device is not None and self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return time.perf_counter()
+
+
+@dataclass
+class Memo:
+    clock: Clock = field(default_factory=Clock)
+    values: dict[Hashable, tuple[Any, float]] = field(default_factory=dict)
+
+    def get(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """The value under `key`, computed on first request. Callers must not change it in place."""
+        clock, nested = self.clock, self.clock.busy
+        if key not in self.values:
+            began, clock.busy = clock.now(), True
+            try:
+                self.values[key] = compute(), clock.now() - began
+            finally:
+                clock.busy = nested
+            clock.computed += 0 if nested else self.values[key][1]
+        clock.used += 0 if nested else self.values[key][1]
+        return self.values[key][0]

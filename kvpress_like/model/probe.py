@@ -1,0 +1,89 @@
+"""Finding out what a model's attention layers do, by running one token through them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from .rope import RopeLayout, find_layout
+from .shadow import Call, Pass, route, running, shadow_of
+
+PROBE = "kvpress_like_probe"
+SHIFT = 7
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    index: int
+    """The model's own layer number."""
+    name: str
+    """The attention block's path in the model."""
+    n_heads: int
+    group: int
+    key_size: int
+    value_size: int
+    scaling: float
+    window: int | None
+    softcap: float | None
+    sinks: str | None
+    """The attribute of the block that holds its sink logits."""
+    rope: RopeLayout
+    device: torch.device
+    dtype: torch.dtype
+
+
+def _labelled_mask(local_size: int | None = None, device: Any = None, **kwargs: Any) -> Tensor:
+    """Some models state a layer's window only in the mask they give it, so the probe's mask is the window."""
+    return torch.full((1, 1, 1, 1), local_size or 0, device=device)
+
+
+AttentionInterface.register(PROBE, route)
+AttentionMaskInterface.register(PROBE, _labelled_mask)
+
+
+@torch.no_grad()
+def probe_layers(model: Any, device: torch.device) -> list[LayerSpec]:
+    """The layers that call `AttentionInterface`, in the order they run."""
+    shadow = shadow_of(model, PROBE)
+    names = {module: name for name, module in shadow.named_modules()}
+    token = model.config.get_text_config().vocab_size // 2
+
+    def calls_at(position: int) -> list[Call]:
+        calls = []
+
+        def attend(call: Call) -> Tensor:
+            # A lone token attends to itself, so its keys depend on its position through RoPE alone.
+            calls.append(call)
+            return call.value.repeat_interleave(call.query.shape[1] // call.key.shape[1], 1).transpose(1, 2)
+
+        ids, positions = torch.tensor([[[token]], [[position]]], device=device)
+        with running(Pass(attend)):
+            shadow.base_model(input_ids=ids, position_ids=positions, use_cache=False)
+        return calls
+
+    pairs = zip(calls_at(0), calls_at(SHIFT), strict=True)
+    return [_spec(model, order, names[call.module], call, moved) for order, (call, moved) in enumerate(pairs)]
+
+
+def _spec(model: nn.Module, order: int, name: str, call: Call, moved: Call) -> LayerSpec:
+    queries, keys, values = call.tensors()
+    labelled = isinstance(call.mask, Tensor) and call.mask.numel() == 1 and not call.mask.is_floating_point()
+    sinks = call.kwargs.get("s_aux")
+    index = getattr(call.module, "layer_idx", None)
+    return LayerSpec(
+        index=order if index is None else index,
+        name=name,
+        n_heads=queries.shape[0],
+        group=queries.shape[1],
+        key_size=keys.shape[-1],
+        value_size=values.shape[-1],
+        scaling=call.kwargs.get("scaling") or keys.shape[-1] ** -0.5,
+        window=(int(call.mask) if labelled else call.kwargs.get("sliding_window")) or None,
+        softcap=call.kwargs.get("softcap"),
+        sinks=None if sinks is None else "sinks",
+        rope=find_layout(model, keys, moved.key[0], SHIFT),
+        device=keys.device,
+        dtype=keys.dtype,
+    )

@@ -1,0 +1,138 @@
+"""Forward calls of a model whose attention we supply."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import create_causal_mask
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ..attention.causal import attend_causally
+from ..attention.partial import Form
+from ..entries import Entries
+from ..layer import Site
+from .probe import LayerSpec
+from .rope import Regimes, follow_regimes, rope_settings
+from .shadow import Call, Pass, current_pass, running, shadow_of, watch_inputs
+from .tuning import slice_long_inputs, tune_cpu_linears
+
+Attend = Callable[[int, Call], Tensor]
+"""Takes a layer's place in `Runner.specs` and its call, and gives its output as [H, G, T, dv]."""
+
+
+class Runner:
+    """Holds no state of any call, so threads may share it."""
+
+    def __init__(self, model: Any, device: torch.device, specs: Sequence[LayerSpec]) -> None:
+        self.model, self.device, self.specs = model, device, specs
+        self.config = model.config.get_text_config()
+        self.regimes = Regimes.of(self.config)
+        self.pressed = [i for i, spec in enumerate(specs) if spec.window is None]
+        self.shadow = shadow_of(model)
+        self.blocks = [self.shadow.get_submodule(spec.name) for spec in specs]
+        self.order = {block: i for i, block in enumerate(self.blocks)}
+        self.keeps_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
+        for block in self.order:
+            watch_inputs(block)
+        follow_regimes(self.shadow)
+        slice_long_inputs(self.shadow)
+        tune_cpu_linears(self.shadow)
+
+    @cached_property
+    def position_limit(self) -> int | None:
+        limit = getattr(self.config, "max_position_embeddings", None)
+        for rope in rope_settings(self.config) if limit else ():
+            if rope.get("rope_type") == "dynamic":
+                limit = max(limit, int(self.config.max_position_embeddings * rope["factor"]))
+            elif rope.get("rope_type") == "yarn" and rope.get("factor"):
+                original = rope.get("original_max_position_embeddings") or self.config.max_position_embeddings
+                limit = max(limit, int(original * rope["factor"]))
+        return limit
+
+    @cached_property
+    def cuda_step(self) -> Any:
+        """The kernel and its CUDA graphs, which last as long as the runner; None where they cannot run."""
+        from ..cuda import step_for
+
+        return step_for(self)
+
+    def form(self, layer: int, call: Call | None = None) -> Form:
+        """Offloaded sinks exist only while their layer runs, so a running layer passes its call."""
+        spec = self.specs[layer]
+        sinks = None
+        if spec.sinks is not None:
+            sinks = getattr(self.blocks[layer], spec.sinks) if call is None else call.kwargs["s_aux"]
+        return Form(spec.scaling, spec.window, spec.softcap, sinks if sinks is None else sinks.detach())
+
+    def site(self, layer: int, regime: int, call: Call | None = None) -> Site:
+        spec = self.specs[layer]
+        rank = sum(i < layer for i in self.pressed)
+        module, rope = self.blocks[layer], spec.rope.bind(self.model, regime)
+        return Site(spec.index, rank, len(self.pressed), module, spec.n_heads, spec.group, self.form(layer, call), rope)
+
+    def empty(self) -> list[Entries]:
+        def entries(spec: LayerSpec) -> Entries:
+            sizes = spec.key_size, spec.value_size
+            keys, values = (torch.empty(spec.n_heads, 0, n, dtype=spec.dtype, device=spec.device) for n in sizes)
+            return Entries.whole(keys, values, 0)
+
+        return [entries(spec) for spec in self.specs]
+
+    def read(self, tokens: Sequence[int] | Tensor, first: int, regime: int, attend: Attend) -> Tensor:
+        """Run token ids, or embeddings [T, D], from position `first`. Gives the final hidden states, [T, D]."""
+        if isinstance(tokens, Tensor) and tokens.is_floating_point():
+            inputs = {"inputs_embeds": tokens[None]}
+        else:
+            inputs = {"input_ids": torch.as_tensor(tokens, device=self.device)[None]}
+        positions = torch.arange(first, first + len(tokens), device=self.device)[None]
+        with running(self._pass(attend, [(len(tokens), regime)])):
+            return self.shadow.base_model(**inputs, position_ids=positions, use_cache=False)[0][0]
+
+    def logits(
+        self,
+        ids: Sequence[int],
+        positions: Sequence[int],
+        wanted: Sequence[int],
+        regimes: Sequence[tuple[int, int]],
+        attend: Attend,
+    ) -> Tensor:
+        """Run tokens of any number of rows, end to end. Gives the logits of the `wanted` ones, [W, vocab]."""
+        tokens, places = torch.tensor([ids, positions], device=self.device)[:, None]
+        index = torch.tensor(wanted, dtype=torch.long, device=self.device)
+        keep = {"logits_to_keep": index} if self.keeps_logits and len(wanted) < len(ids) else {}
+        with running(self._pass(attend, regimes)):
+            logits = self.shadow(input_ids=tokens, position_ids=places, use_cache=False, **keep).logits[0]
+        return logits if len(logits) == len(wanted) else logits[index.to(logits.device)]
+
+    def _pass(self, attend: Attend, regimes: Sequence[tuple[int, int]]) -> Pass:
+        return Pass(lambda call: attend(self.order[call.module], call).flatten(0, 1).transpose(0, 1)[None], regimes)
+
+    def skip_rest(self, call: Call) -> Tensor:
+        """Stands in for the last layer's attention when only the cache is wanted, and spares the MLP after it."""
+        current_pass().finished = True
+        queries, _, values = call.tensors()
+        return values.new_zeros(*queries.shape[:3], values.shape[-1])
+
+    def attend_whole(self, layer: int, call: Call, entries: Entries) -> Tensor:
+        """The attention of a text to itself, by the backend that the user chose for the model."""
+        module = self.model.get_submodule(self.specs[layer].name)
+        config = getattr(module, "config", self.config)
+        backend, form, length = config._attn_implementation, self.form(layer, call), call.query.shape[2]
+        # A backend would need an N×N mask for a window, and sdpa has no soft cap and no sinks.
+        windowed = form.window is not None and length > form.window
+        if windowed or (backend == "sdpa" and (form.softcap is not None or form.sinks is not None)):
+            return attend_causally(call.tensors()[0], entries, form)
+        eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+        function = ALL_ATTENTION_FUNCTIONS.get_interface(backend, eager)
+        mask = create_causal_mask(config, call.query[:, 0], None, None)
+        # Flash attention reads its own name from the module's config, so it gets the original module.
+        output = function(
+            module if "flash" in backend else call.module, call.query, call.key, call.value, mask, **call.kwargs
+        )[0]
+        return output[0].transpose(0, 1).unflatten(0, (call.key.shape[1], -1))

@@ -1,0 +1,264 @@
+"""The base classes of all presses."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import functools
+import operator
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from .checks import check_number, check_type
+from .layer import Layer
+from .ratio import n_kept
+from .selection import best
+
+if TYPE_CHECKING:
+    from .prefill import Prefill
+
+
+class Needs(enum.Flag):
+    """What a press asks of the engine. The engine reads this, and never the press's class."""
+
+    NOTHING = 0
+    LAYERS = enum.auto()
+    """`press_layer` after each layer's attention in the prefill."""
+    QUERIES = enum.auto()
+    """It reads `layer.tokens`."""
+    CONTEXT = enum.auto()
+    """`press_context` after the prefill: all layers at once, and replay passes."""
+    STEPS = enum.auto()
+    """`press_step` after each layer's attention while decoding."""
+    NEW_POSITIONS = enum.auto()
+    """It moves keys, so that the text goes on from an earlier position."""
+    HOOK = enum.auto()
+    """It overrides `forward_hook` or `__call__`, so it runs on a Transformers `Cache`."""
+
+
+@dataclass
+class BasePress:
+    """A compression method. It decides what stays; the engine stores it.
+
+    Override `press_layer`, `press_context` or `press_step`, and declare which in `own_needs`. kvpress's `compress`
+    and `forward_hook` can be overridden instead.
+    """
+
+    own_needs: ClassVar[Needs] = Needs.LAYERS
+
+    def __post_init__(self) -> None:
+        self.validate()
+
+    def validate(self) -> None:
+        """Refuse bad arguments. Runs on construction, and before each use, since arguments can be reassigned."""
+
+    def inner_presses(self) -> list[BasePress]:
+        values = (getattr(self, field.name, None) for field in fields(self))
+        items = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
+        return [item for item in items if isinstance(item, BasePress)]
+
+    def validate_all(self) -> None:
+        self.validate()
+        for press in self.inner_presses():
+            press.validate_all()
+
+    @property
+    def needs(self) -> Needs:
+        """Its own needs and those of the presses inside it."""
+        needs = functools.reduce(operator.or_, (press.needs for press in self.inner_presses()), self.own_needs)
+        if self.overrides("forward_hook") or self.overrides("__call__"):
+            needs |= Needs.HOOK
+        if self.overrides("compress") or self.overrides("score"):
+            needs |= Needs.LAYERS | Needs.QUERIES
+        return needs
+
+    def overrides(self, name: str) -> bool:
+        """Whether this press brings its own version of one of kvpress's methods."""
+        method = getattr(self, name, None)
+        return method is not None and getattr(method, "__module__", None) != __name__
+
+    def post_init_from_model(self, model: nn.Module) -> None:
+        """Load what depends on the model. Runs before each use."""
+        for press in self.inner_presses():
+            press.post_init_from_model(model)
+
+    @property
+    def has_ratio(self) -> bool:
+        """Whether `with_ratio` works, and with it budgets and sweeps over ratios."""
+        return "compression_ratio" in vars(self)
+
+    def with_ratio(self, ratio: float) -> Self:
+        """A copy that removes this fraction."""
+        if not self.has_ratio:
+            raise ValueError(f"{type(self).__name__} has no compression_ratio to set, so it takes no ratio or budget")
+        press = copy.copy(self)
+        vars(press)["compression_ratio"] = ratio
+        return press
+
+    @property
+    def chunkable(self) -> bool:
+        """Whether it can run after each chunk: it has a ratio to set, or applying it again removes nothing more."""
+        return self.has_ratio
+
+    @property
+    def control_tokens(self) -> tuple[str, ...]:
+        """Special tokens that this press expects in the context's text."""
+        return tuple(token for press in self.inner_presses() for token in press.control_tokens)
+
+    def prepare(self, token_ids: Sequence[int]) -> tuple[BasePress, Sequence[int]]:
+        """The press to run on this context, and the ids to prefill."""
+        return self, token_ids
+
+    def settings(self, *without: str) -> Hashable:
+        """Equal for presses that would compute the same, whatever the arguments named in `without`."""
+        return type(self), *((name, _key(value)) for name, value in vars(self).items() if name not in without)
+
+    def apply(self, layer: Layer) -> Layer:
+        """Press one layer of a prefill. The engine and wrappers call this, and presses override `press_layer`."""
+        if self.overrides("compress"):
+            from .compat.adapter import through_compress
+
+            return through_compress(self, layer)
+        return self.press_layer(layer) if self.own_needs & Needs.LAYERS else layer
+
+    def press_layer(self, layer: Layer) -> Layer:
+        raise NotImplementedError(f"{type(self).__name__} must define press_layer or compress")
+
+    def press_context(self, prefill: Prefill) -> Prefill:
+        """Press all layers at once, after the prefill."""
+        return prefill
+
+    def press_step(self, layer: Layer, state: dict[str, Any]) -> Layer:
+        """Press a layer after a decode call, whose tokens are its last entries. `state` is this row's and layer's."""
+        return layer
+
+    def compress(
+        self,
+        module: nn.Module,
+        hidden_states: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        attentions: Tensor | None,
+        kwargs: dict[str, Any],
+    ) -> tuple[Tensor, Tensor]:
+        """kvpress's form of `press_layer`: keys and values [B, H, N, d] in, the survivors out."""
+        from .compat.adapter import as_compress
+
+        return as_compress(self, module, hidden_states, keys, values, attentions, kwargs)
+
+    def forward_hook(self, module: nn.Module, input: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        """Runs after each attention block inside `with press(model)`."""
+        from .cached.hooks import forward_hook
+
+        return forward_hook(self, module, kwargs, output)
+
+    def __call__(self, model: nn.Module) -> AbstractContextManager[None]:
+        """`with press(model):` compresses the cache of the model's own calls inside the block."""
+        from .cached.hooks import pressing
+
+        return pressing(self, model)
+
+
+@dataclass
+class ScorerPress(BasePress):
+    """Each head keeps its highest-scoring entries. Override `score_layer`, or kvpress's six-argument `score`."""
+
+    compression_ratio: float = 0.0
+
+    score_reads_ratio: ClassVar[bool] = False
+    """If not, one scoring serves every ratio of a sweep."""
+
+    def validate(self) -> None:
+        check_ratio(self.compression_ratio)
+
+    def score_layer(self, layer: Layer) -> Tensor:
+        """[H, N]; higher is kept. The layer's heads are even and not empty."""
+        raise NotImplementedError(f"{type(self).__name__} must define score_layer or score")
+
+    def scores(self, layer: Layer) -> Tensor:
+        """[H, N] in at least float32, finite except for −inf on padding. Wrappers call this."""
+        by_ratio = self.score_reads_ratio or self.overrides("score")
+        key = self.settings() if by_ratio else self.settings("compression_ratio")
+        return layer.memo.get(key, lambda: self._padded_scores(layer))
+
+    def _padded_scores(self, layer: Layer) -> Tensor:
+        if not layer.even:
+            heads = [self._padded_scores(head)[0] for head in layer.split_heads()]
+            return pad_sequence(heads, batch_first=True, padding_value=-torch.inf)
+        if not layer.width:
+            return torch.zeros_like(layer.positions, dtype=torch.float32)
+        if self.overrides("score"):
+            from .compat.adapter import through_score
+
+            scores = through_score(self, layer)
+        else:
+            scores = self.score_layer(layer)
+        if scores.shape != layer.positions.shape:
+            expected, found = tuple(layer.positions.shape), tuple(scores.shape)
+            raise ValueError(f"{type(self).__name__} gave scores of shape {found} for heads and entries {expected}")
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        return scores.nan_to_num(nan=torch.finfo(scores.dtype).min)
+
+    def press_layer(self, layer: Layer) -> Layer:
+        if self.compression_ratio == 0:
+            return layer
+        return layer.keep(best(self.scores(layer), n_kept(layer.length, self.compression_ratio)))
+
+    def score(
+        self,
+        module: nn.Module,
+        hidden_states: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        attentions: Tensor | None,
+        kwargs: dict[str, Any],
+    ) -> Tensor:
+        """kvpress's form of `score_layer`: [B, H, N]."""
+        from .compat.adapter import as_score
+
+        return as_score(self, module, hidden_states, keys, values, attentions, kwargs)
+
+
+@dataclass
+class WrapperPress(BasePress):
+    """Spends the scores of an inner scorer in another way. Its ratio is the inner press's."""
+
+    press: ScorerPress
+
+    def validate(self) -> None:
+        check_type(f"{type(self).__name__}'s press", self.press, ScorerPress, "a ScorerPress")
+
+    @property
+    def compression_ratio(self) -> float:
+        return self.press.compression_ratio
+
+    @compression_ratio.setter
+    def compression_ratio(self, ratio: float) -> None:
+        self.press.compression_ratio = ratio
+
+    @property
+    def has_ratio(self) -> bool:
+        return True
+
+    def with_ratio(self, ratio: float) -> Self:
+        press = copy.copy(self)
+        press.press = self.press.with_ratio(ratio)
+        return press
+
+
+def check_ratio(value: Any, name: str = "compression_ratio") -> None:
+    check_number(f"{name} (the fraction removed)", value, 0, 1, "[)")
+
+
+def _key(value: Any) -> Hashable:
+    if isinstance(value, BasePress):
+        return value.settings()
+    if isinstance(value, list | tuple):
+        return tuple(map(_key, value))
+    return value if isinstance(value, int | float | str | None) else ("object", id(value))

@@ -1,0 +1,204 @@
+"""From a call's arguments to checked jobs. Everything that can be refused is refused here, before any model work."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .checks import check_int, check_type, suggest
+from .context import CompressedContext
+from .decoding import options as decoding
+from .decoding.options import Options
+from .engine import Engine, Reading
+from .prefill import Variant
+from .press import Needs
+from .prompt import ContextPrompt, Messages
+
+PREFILL = frozenset({"press", "budget", "prefill_chunk_size", "max_context_length", "cache"})
+CONTEXT = PREFILL | {"enable_thinking", "allow_special_tokens", "seed", "progress"}
+CALL = CONTEXT | decoding.NAMES | {"question", "questions", "answer_prefix"}
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A context that is still to be read."""
+
+    prompt: ContextPrompt
+    variant: Variant
+    reading: Reading
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for sources that one prefill serves."""
+        prompt, variant, reading = self.prompt, self.variant, self.reading
+        return (
+            tuple(prompt.token_ids),
+            prompt.closing,
+            id(variant.press),
+            variant.budget,
+            reading.chunk_size,
+            reading.seed,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One context and its questions, each as the ids after the context and the options of its answer."""
+
+    context: Source | CompressedContext
+    questions: list[tuple[list[int], Options]]
+    single: bool
+
+
+def check_names(given: Mapping[str, Any], known: frozenset[str]) -> None:
+    for name in given:
+        if name in CALL and name not in known:
+            raise TypeError(f"{name!r} is an option of answering, and has no effect on compressing")
+        if name not in known:
+            raise TypeError(f"unknown option {name!r}{suggest(name, known | {'batch_size'})}")
+
+
+def merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` over `defaults`, less the defaults that it makes meaningless."""
+    dropped: set[str] = set()
+    if given.get("do_sample") is False:
+        dropped |= decoding.SAMPLING.keys()
+    if "press" in given and (given["press"] is None or getattr(given["press"], "has_ratio", False) is False):
+        dropped.add("budget")
+    if "question" in given or "questions" in given:
+        dropped |= {"question", "questions"}
+    return {name: value for name, value in defaults.items() if name not in dropped} | dict(given)
+
+
+def is_chat(value: Any) -> bool:
+    return (
+        isinstance(value, list | tuple) and bool(value) and all(isinstance(m, Mapping) and "role" in m for m in value)
+    )
+
+
+def parse_source(engine: Engine, context: Any, given: Mapping[str, Any]) -> Source:
+    if is_chat(context):
+        _check_messages(context)
+    elif context != []:
+        check_type("the context", context, str, "a string, chat messages or a CompressedContext")
+    variant = Variant(given.get("press"), given.get("budget"))
+    seed = given.get("seed")
+    seed = seed if seed is None else check_int("seed", seed, None)
+    reading = Reading(given.get("prefill_chunk_size"), seed, given.get("cache"), given.get("progress"))
+    if reading.progress is not None and not callable(reading.progress):
+        raise TypeError("progress must be a callable that takes (stage, done, total)")
+    allowed = _flag(given, "allow_special_tokens") or getattr(variant.press, "control_tokens", ())
+    prompt = engine.prompts.context(context, _flag(given, "enable_thinking"), allowed)
+    if (limit := given.get("max_context_length")) is not None:
+        length = len(prompt.token_ids)
+        if length > check_int("max_context_length", limit, 1):
+            warnings.warn(f"the context is truncated from {length} tokens to max_context_length={limit}", stacklevel=2)
+            prompt = replace(prompt, token_ids=prompt.token_ids[:limit], n_opening=min(prompt.n_opening, limit))
+    return Source(prompt, variant, reading)
+
+
+def parse_job(engine: Engine, context: Any, defaults: Mapping[str, Any], explicit: Mapping[str, Any]) -> Job:
+    """`defaults` are the pipeline's, and `explicit` the call's and the item's."""
+    check_names(explicit, CALL)
+    given = merged(defaults, explicit)
+    if is_chat(context) and explicit.get("question") is None and explicit.get("questions") is None:
+        context, turn = _split_chat(context, given)
+        given = merged(given, turn)
+    questions, single = _questions(given)
+    prefix = "" if given.get("answer_prefix") is None else given["answer_prefix"]
+    check_type("answer_prefix", prefix, str, "a string")
+    options = _options(engine, given, len(questions))
+    source: Source | CompressedContext
+    if isinstance(context, CompressedContext):
+        source = _ready(engine, context, explicit)
+        closing, start, rewinds = _closing(engine, source, explicit), source.next_position, source.rewinds
+    else:
+        source = parse_source(engine, context, given)
+        start = engine.check(source.variant, source.reading, len(source.prompt.token_ids))
+        closing, rewinds = source.prompt.closing, engine.rewinds(source.variant, source.reading)
+    allowed = _flag(given, "allow_special_tokens")
+    rows = [
+        (engine.prompts.question(q, closing, prefix, allowed), one) for q, one in zip(questions, options, strict=True)
+    ]
+    for prompt, one in rows:
+        engine.check_row(start, prompt, one, rewinds)
+    return Job(source, rows, single)
+
+
+def _flag(given: Mapping[str, Any], name: str) -> bool:
+    value = False if given.get(name) is None else given[name]
+    check_type(name, value, bool, "True or False")
+    return value
+
+
+def _questions(given: Mapping[str, Any]) -> tuple[Sequence[str], bool]:
+    question, questions = given.get("question"), given.get("questions")
+    if questions is None:
+        question = "" if question is None else question
+        check_type("question", question, str, "a string (for several, use questions=[...])")
+        return [question], True
+    if question is not None:
+        raise ValueError("give question or questions, not both")
+    questions = questions.tolist() if hasattr(questions, "tolist") else questions
+    if not isinstance(questions, list | tuple) or not all(isinstance(one, str) for one in questions):
+        raise TypeError(f"questions must be a list of strings (for one, use question=...), not {questions!r:.60}")
+    return questions, False
+
+
+def _options(engine: Engine, given: Mapping[str, Any], count: int) -> list[Options]:
+    own = {name: value for name, value in given.items() if name in decoding.NAMES}
+    budgets = own.get("max_new_tokens")
+    if not isinstance(budgets, list | tuple):
+        return [engine.options(own)] * count
+    if len(budgets) != count:
+        raise ValueError(f"max_new_tokens has {len(budgets)} values for {count} questions")
+    return [engine.options(own | {"max_new_tokens": budget}) for budget in budgets]
+
+
+def _ready(engine: Engine, context: CompressedContext, explicit: Mapping[str, Any]) -> CompressedContext:
+    """A context that is compressed already. The pipeline's defaults for a prefill do not apply to it."""
+    for name in sorted(PREFILL - {"press"}):
+        if explicit.get(name) is not None:
+            raise ValueError(f"{name} cannot apply to a context that is already compressed: give it to compress()")
+    context, press = engine.adopt(context), explicit.get("press")
+    if press is None or press == context.decode_press:
+        return context
+    engine.check(Variant(press), Reading(), 0)
+    if press.needs & (Needs.LAYERS | Needs.CONTEXT | Needs.HOOK) or not context.rewinds:
+        raise ValueError("press cannot apply to a context that is already compressed: give it to compress()")
+    press.post_init_from_model(engine.model)
+    return replace(context, decode_press=press)
+
+
+def _closing(engine: Engine, context: CompressedContext, explicit: Mapping[str, Any]) -> str:
+    if explicit.get("enable_thinking") is None or _flag(explicit, "enable_thinking") == context.enable_thinking:
+        return context.closing
+    opening, closing = engine.prompts.frame(not context.enable_thinking)
+    if opening != engine.prompts.frame(context.enable_thinking)[0]:
+        raise ValueError("this model's template puts enable_thinking before the context: give it to compress()")
+    return closing
+
+
+def _check_messages(messages: Messages) -> None:
+    for i, message in enumerate(messages):
+        if message["role"] not in ROLES:
+            raise ValueError(f"message {i} has the role {message['role']!r}; the roles are {', '.join(ROLES)}")
+        check_type(f"the content of message {i}", message.get("content"), str, "a string")
+        if extra := sorted(message.keys() - {"role", "content"}):
+            raise ValueError(f"message {i} has {extra[0]!r}; only role and content are supported")
+
+
+def _split_chat(messages: Messages, given: Mapping[str, Any]) -> tuple[Messages, dict[str, str]]:
+    """The last user turn is the question. An assistant turn after it is the start of the answer."""
+    _check_messages(messages)
+    history, turn = list(messages), {}
+    if history[-1]["role"] == "assistant":
+        if given.get("answer_prefix"):
+            raise ValueError("give answer_prefix or a last assistant message, not both")
+        turn["answer_prefix"] = history.pop()["content"]
+    if not history or history[-1]["role"] != "user":
+        raise ValueError("chat messages must end with a user turn, which is the question, or come with question=...")
+    return history[:-1], turn | {"question": history[-1]["content"]}

@@ -1,0 +1,1 @@
+"""Presses that share the budget out unevenly among heads or layers."""

@@ -1,0 +1,36 @@
+"""Head-wise budgets within a layer."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvpress_like.checks import check_number
+from kvpress_like.layer import Layer
+from kvpress_like.press import WrapperPress
+from kvpress_like.ratio import n_kept
+from kvpress_like.selection import best, share_out
+
+
+@dataclass
+class AdaKVPress(WrapperPress):
+    """The heads of a layer compete for its budget, after each is given a safe share. arXiv 2407.11550."""
+
+    alpha_safeguard: float = 0.2
+
+    def validate(self) -> None:
+        super().validate()
+        check_number("alpha_safeguard", self.alpha_safeguard, 0, 1)
+
+    def head_budgets(self, layer: Layer, scores: Tensor) -> tuple[list[int], int]:
+        """How many entries each head gets, and the safe share."""
+        kept = n_kept(layer.length, self.compression_ratio)
+        safe = max(1, int(kept * self.alpha_safeguard)) if self.alpha_safeguard else 0
+        secured = scores.masked_fill(best(scores, safe) & layer.present, torch.inf)
+        return share_out([secured], kept * len(scores))[0], safe
+
+    def press_layer(self, layer: Layer) -> Layer:
+        if self.compression_ratio == 0:
+            return layer
+        scores = self.press.scores(layer)
+        return layer.keep(best(scores, self.head_budgets(layer, scores)[0]))

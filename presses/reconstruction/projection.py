@@ -1,0 +1,36 @@
+"""How much a value moves the residual stream."""
+
+import torch
+from torch import Tensor
+
+from kvpress_like.layer import Site
+
+OUTPUT_NAMES = ("o_proj", "out_proj", "dense", "c_proj")
+
+
+def output_projection(site: Site) -> torch.nn.Module:
+    name = next((name for name in OUTPUT_NAMES if hasattr(site.module, name)), None)
+    if name is None:
+        raise ValueError(
+            f"this press needs the output projection, and {type(site.module).__name__} has none by a known name"
+        )
+    return getattr(site.module, name)
+
+
+def output_blocks(site: Site, values: Tensor) -> Tensor:
+    """W_O by query head, [H, G, dv, D], in float32 on the device of `values` [..., dv]."""
+    projection = output_projection(site)
+    if type(projection) is torch.nn.Linear and not projection.weight.is_meta:
+        matrix = projection.weight.detach().T
+    else:  # quantised, offloaded, adapted or transposed weights show themselves only through the module's output
+        size = site.n_heads * site.group * values.shape[-1]
+        basis = torch.eye(size + 1, size, dtype=values.dtype, device=values.device)
+        images = projection(basis).detach().float()
+        matrix = images[:-1] - images[-1]
+    return matrix.float().unflatten(0, (site.n_heads, site.group, -1))
+
+
+def projected_norms(site: Site, values: Tensor) -> Tensor:
+    """‖W_O v‖ for values [H, N, dv] and each query head: [H, G, N]. The Gram matrix spares the D-wide products."""
+    blocks, values = output_blocks(site, values), values.float()[:, None]
+    return (values @ (blocks @ blocks.mT) * values).sum(-1).clamp(min=0).sqrt()

@@ -1,0 +1,1 @@
+"""Presses that score each entry, and keep the best of each head."""

@@ -1,0 +1,37 @@
+import pytest
+import torch
+import transformers
+
+import kvpress_like as kv
+
+from .tiny import tiny_model, tiny_pipeline, tiny_tokenizer
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def pipe():
+    """A tiny Llama that tests share, and so must not change."""
+    return tiny_pipeline()
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """The same tiny model and its tokenizer on disk, for commands that take --model."""
+    folder = tmp_path_factory.mktemp("tiny-model")
+    tiny_model().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The real model. Mark tests that use it with `smol`."""
+    return transformers.pipeline(kv.TASK, model=SMOL, dtype=torch.float32, device="cpu")
