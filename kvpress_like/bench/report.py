@@ -1,0 +1,77 @@
+"""A benchmark's report as tables."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+FIGURES = (
+    ("Warm-up and compiling, s", "warm_up_s", 1),
+    ("Prefill, s", "prefill_s", 1),
+    ("  of which compression, s", "compression_s", 1),
+    ("First token, ms", "first_s", 1e3),
+    ("Each later token, ms", "token_s", 1e3),
+    ("Floor of a step, ms", "floor_s", 1e3),
+    ("Answers, s", "answers_s", 1),
+    ("End to end, s", "total_s", 1),
+    ("Model calls", "model_calls", 1),
+    ("Cache, MB", "cache_bytes", 1e-6),
+    ("Peak over the weights, MB", "peak_bytes", 1e-6),
+    ("Peak in all, MB", "process_peak_bytes", 1e-6),
+)
+
+
+def render(report: dict[str, Any]) -> Iterator[Text | Table]:
+    yield Text(
+        f"{report['model']}{' (random weights)' if report['random'] else ''}, {report['dtype']}, {report['hardware']}\n"
+        f"Bandwidth {report['bandwidth_bytes_per_s'] / 1e9:,.1f} GB/s; prefill by {report['attention']}; "
+        f"decode by {report['decode_path']}"
+    )
+    for work in report["works"]:
+        results = work["results"]
+        yield Text(f"\n{_title(work)}", style="bold")
+        table = _table("", *results)
+        for label, key, scale in FIGURES:
+            table.add_row(label, *(_number(one.get(key), scale) for one in results.values()))
+        yield table
+        yield from (Text(f"{name}: {one['error']}", style="red") for name, one in results.items() if "error" in one)
+    if report["targets"]:
+        table = _table("Target", "Measured", "Bound", "")
+        for target in report["targets"]:
+            bounds = [
+                f"{sign} {target[key]:.3g}" for sign, key in ((">=", "at_least"), ("<=", "at_most")) if target[key]
+            ]
+            verdict = {True: "met", False: "MISSED", None: "not measured"}[target["met"]]
+            table.add_row(target["name"], _number(target["value"]), "".join(bounds), verdict)
+        yield Text()
+        yield table
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(first, box=None, pad_edge=False)
+    for name in others:
+        table.add_column(name, justify="right")
+    return table
+
+
+def _title(work: dict[str, Any]) -> str:
+    parts = [
+        f"{work['tokens']:,} tokens",
+        work["press"] + (f" {work['ratio']:g}" if work["ratio"] else ""),
+        work["budget"] and f"budget {work['budget']:,}",
+        work["chunk_size"] and f"chunks of {work['chunk_size']:,}",
+        f"{work['questions']} x {work['new_tokens']} new tokens",
+        work["speculation"] and f"drafts of {work['speculation']}",
+        work["kvpress_press"] and f"kvpress with {work['kvpress_press']}",
+    ]
+    return f"{work['name']}: " + ", ".join(filter(None, parts))
+
+
+def _number(value: float | None, scale: float = 1) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    value *= scale
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 100 else f"{value:#.3g}"

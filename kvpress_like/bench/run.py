@@ -1,0 +1,231 @@
+"""Running a suite: the contenders take turns, so that a machine's slow spell falls on all of them."""
+
+from __future__ import annotations
+
+import os
+import platform
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from .. import __version__
+from ..engine import Engine
+from ..engine import Reading as How
+from ..loading import load_pipeline
+from ..pipeline import KVPressTextGenerationPipeline
+from ..prefill import Variant
+from ..presses.registry import make_press
+from ..prompt import ContextPrompt
+from . import models
+from .baselines import run_generate
+from .meter import Meter, Reading, Task
+from .remote import PeerError, describe, peer_process
+from .suites import GENERATE, KVPRESS, OURS, Suite, Target, Work
+from .text import COPY, Document
+
+FORMAT = 1
+WARM_UP_TOKENS = {True: 256, False: 32768}  # on a CPU, and on an accelerator, which plans for each shape
+
+Contender = Callable[[Task], Reading]
+
+
+def open_engine(suite: Suite, document: Document, attention: str | None, trust_remote_code: bool) -> Engine:
+    if suite.model is not None:
+        return load_pipeline(suite.model, suite.device, suite.dtype, attention, trust_remote_code).engine
+    if suite.shape not in models.SHAPES:
+        raise ValueError(f"unknown shape {suite.shape!r}; the shapes are {', '.join(models.SHAPES)}")
+    device = check_device(suite.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    dtype = suite.dtype if suite.dtype not in (None, "auto") else "float32" if device == "cpu" else "bfloat16"
+    if dtype not in ("float32", "bfloat16", "float16"):
+        raise ValueError(f"dtype must be auto, float32, bfloat16 or float16, not {dtype!r}")
+    model = models.random_model(suite.shape, device, dtype, attention)
+    tokenizer = models.word_tokenizer(model.config.vocab_size, [COPY, *document.questions, document.text])
+    return KVPressTextGenerationPipeline(model, tokenizer, device=device).engine
+
+
+def check_device(device: str) -> str:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"device {device!r} cannot be used: {error}") from error
+    return device
+
+
+class Ours:
+    """A work as this package does it. Making one refuses what the model cannot do."""
+
+    def __init__(self, engine: Engine, work: Work, task: Task) -> None:
+        self.engine, self.meter, self.how = engine, Meter(engine.model), How(work.chunk_size, seed=0)
+        self.variant = Variant(make_press(work.press, work.ratio, **work.press_options), work.budget)
+        self.options = {"eos_token_id": [], "prompt_lookup_num_tokens": work.speculation}
+        self.full_bytes = 0
+        options = engine.options(self.options | {"max_new_tokens": task.new_tokens})
+        start = engine.check(self.variant, self.how, len(task.context))
+        engine.check_row(start, max(task.questions, key=len), options, engine.rewinds(self.variant, self.how))
+
+    def __call__(self, task: Task) -> Reading:
+        engine, meter = self.engine, self.meter
+        # Timing the press makes the host wait for the device in each layer, which thousands of chunks would feel.
+        apart = self.how.chunk_size is None or engine.device.type == "cpu"
+        meter.reset()
+        prompt = ContextPrompt(task.context, "")
+        [(context, timing)], prefill = meter.timed(lambda: engine.compress(prompt, [self.variant], self.how, apart))
+
+        def ask(new_tokens: int) -> list[Any]:
+            options, loop = engine.options(self.options | {"max_new_tokens": new_tokens}), engine.loop()
+            rows = [engine.row(context, question, options) for question in task.questions]
+            for row in rows:
+                loop.add(row)
+            for _ in loop.run():
+                pass
+            return rows
+
+        first = meter.timed(partial(ask, 1))[1]
+        rows, answers = meter.timed(partial(ask, task.new_tokens))
+        self.full_bytes = context.compression["full_bytes"]
+        return Reading(
+            prefill,
+            first,
+            answers,
+            compression=timing.scoring + timing.selection if apart else None,
+            cache_bytes=context.nbytes,
+            model_calls=max(row.model_calls for row in rows),
+            token_ids=[row.token_ids for row in rows],
+            **meter.peaks(),
+        )
+
+
+def run_suite(
+    suite: Suite,
+    engine: Engine,
+    document: Document,
+    python: str | None = None,
+    trust_remote_code: bool = False,
+    tell: Callable[[str], None] = lambda news: None,
+) -> dict[str, Any]:
+    """The whole report, in JSON's types."""
+    model, meter = engine.model, Meter(engine.model)
+    tasks = [document.task(work, engine.prompts) for work in suite.works]
+    ours = [Ours(engine, work, task) for work, task in zip(suite.works, tasks, strict=True)]
+    setting = {
+        "model": suite.model or suite.shape,
+        "random": suite.model is None,
+        "device": str(model.device),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "attention": model.config._attn_implementation,
+        "threads": torch.get_num_threads(),
+    }
+    versions = {OURS: {"kvpress-like": __version__} | {name: version(name) for name in ("torch", "transformers")}}
+    bandwidth, weights = meter.bandwidth(), models.bytes_read_a_step(model)
+    meter.reset()
+    results = {}
+    with ExitStack() as stack:
+        peer = None
+        if python is not None and any(KVPRESS in work.rivals for work in suite.works):
+            tell("starting kvpress")
+            peer = stack.enter_context(peer_process(python))
+            versions[KVPRESS] = peer(setting | {"trust_remote_code": trust_remote_code})
+        for work, task, own in zip(suite.works, tasks, ours, strict=True):
+            contenders: dict[str, Contender] = {OURS: own}
+            if peer is not None and KVPRESS in work.rivals:
+                press = make_press(work.kvpress_press or work.press, work.ratio, **work.press_options)
+                contenders[KVPRESS] = partial(_ask_peer, peer, describe(press))
+            if GENERATE in work.rivals:
+                contenders[GENERATE] = partial(run_generate, model)
+            results[work.name] = found = _take_turns(work, task, contenders, meter, tell)
+            for summary in found.values():
+                if "error" not in summary:
+                    summary["floor_s"] = (weights + summary["cache_bytes"]) / bandwidth
+            found[OURS]["full_bytes"] = own.full_bytes
+    step = engine.runner.cuda_step
+    return {
+        "format": FORMAT,
+        **setting,
+        "hardware": _hardware(model.device),
+        "decode_path": "PyTorch" if step is None else step.description,
+        "versions": versions,
+        "bandwidth_bytes_per_s": bandwidth,
+        "weight_bytes_read_a_step": weights,
+        "works": [asdict(work) | {"results": results[work.name]} for work in suite.works],
+        "targets": [judge(target, results) for target in suite.targets],
+    }
+
+
+def _ask_peer(peer: Callable[[dict[str, Any]], dict[str, Any]], press: Any, task: Task) -> Reading:
+    return Reading(**peer({"task": vars(task), "press": press}))
+
+
+def _take_turns(
+    work: Work, task: Task, contenders: dict[str, Contender], meter: Meter, tell: Callable[[str], None]
+) -> dict[str, dict[str, Any]]:
+    """A short run of each to warm up, and then the repeats. A contender that fails does not end the others' turns."""
+    length = max(WARM_UP_TOKENS[meter.device.type == "cpu"], 2 * (work.chunk_size or 0))
+    new_tokens = task.new_tokens if work.speculation else min(3, task.new_tokens)
+    short = replace(task, context=task.context[:length], new_tokens=new_tokens)
+    runs: dict[str, list[Reading]] = {name: [] for name in contenders}
+    warm_up, errors = {}, {}
+    for turn in range(work.repeats + 1):
+        for name in [name for name in contenders if name not in errors]:
+            tell(f"{work.name}: {name}, " + (f"run {turn} of {work.repeats}" if turn else "warm-up"))
+            began = time.perf_counter()
+            try:
+                reading = contenders[name](task if turn else short)
+            except (PeerError, torch.OutOfMemoryError) as error:
+                errors[name] = {"error": str(error).partition("\n")[0]}
+                warnings.warn(f"{work.name}: {errors[name]['error']}", stacklevel=2)
+            else:
+                if turn:
+                    runs[name].append(reading)
+                else:
+                    warm_up[name] = time.perf_counter() - began
+            meter.reset()
+    return {name: errors.get(name) or summarise(runs[name], task, warm_up[name]) for name in contenders}
+
+
+def summarise(runs: list[Reading], task: Task, warm_up: float) -> dict[str, Any]:
+    """Median times and the largest peak. `token_s` is the time that one more token of every answer takes."""
+
+    def over(reduce: Callable[[list[Any]], Any], name: str) -> Any:
+        values = [getattr(run, name) for run in runs]
+        return None if None in values else reduce(values)
+
+    times = {f"{name}_s": over(statistics.median, name) for name in ("prefill", "compression", "first", "answers")}
+    later = task.new_tokens - 1
+    return {
+        "warm_up_s": warm_up,
+        **times,
+        "token_s": (times["answers_s"] - times["first_s"]) / later if later else None,
+        "total_s": times["prefill_s"] + times["answers_s"],
+        **{name: over(max, name) for name in ("peak_bytes", "process_peak_bytes", "cache_bytes", "model_calls")},
+        "token_ids": runs[-1].token_ids or None,
+        "runs": [{"prefill_s": run.prefill, "first_s": run.first, "answers_s": run.answers} for run in runs],
+    }
+
+
+def judge(target: Target, results: dict[str, dict[str, dict[str, Any]]]) -> dict[str, Any]:
+    """`value` and `met` are None where a figure was not measured."""
+    figure, over = (
+        results[one[0]].get(one[1], {}).get(one[2]) if isinstance(one, tuple) else one
+        for one in (target.figure, target.over)
+    )
+    value = met = None
+    if figure is not None and over and target.same:
+        value = met = figure == over
+    elif figure is not None and over:
+        value = figure / over
+        met = value >= target.at_least if target.at_least is not None else value <= target.at_most
+    return {"name": target.name, "value": value, "at_least": target.at_least, "at_most": target.at_most, "met": met}
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} {device.type}, {torch.get_num_threads()} of {os.cpu_count()} cores"

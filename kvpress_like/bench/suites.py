@@ -1,0 +1,133 @@
+"""Named sets of work, each with the targets that this project holds itself to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+OURS, KVPRESS, GENERATE = "kvpress-like", "kvpress", "generate"
+GB = 1e9
+
+
+@dataclass(frozen=True)
+class Work:
+    """One context, compressed once and then asked."""
+
+    name: str
+    tokens: int = 2000
+    press: str = "adakv_snapkv"
+    ratio: float | None = 0.75
+    budget: int | None = None
+    chunk_size: int | None = None
+    questions: int = 1
+    new_tokens: int = 32
+    speculation: int | None = None
+    quote: bool = False
+    """Ask for the context to be repeated, and not the document's questions."""
+    press_options: dict[str, Any] = field(default_factory=dict)
+    rivals: tuple[str, ...] = (KVPRESS,)
+    kvpress_press: str | None = None
+    """kvpress's press, where it is not the same as ours."""
+    repeats: int = 3
+
+
+Figure = tuple[str, str, str]
+"""A work's name, a contender, and a key of its summary."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """A figure, or one figure over another, and the bound that it must keep."""
+
+    name: str
+    figure: Figure
+    over: Figure | float = 1.0
+    at_least: float | None = None
+    at_most: float | None = None
+    same: bool = False
+    """The two figures are not divided, but must be equal."""
+
+
+@dataclass(frozen=True)
+class Suite:
+    works: Sequence[Work]
+    targets: Sequence[Target] = ()
+    model: str | None = None
+    shape: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+
+    def only(self, names: Sequence[str]) -> Suite:
+        known = [work.name for work in self.works]
+        if unknown := [name for name in names if name not in known]:
+            raise ValueError(f"--only {unknown[0]} is not in this suite, which has {', '.join(known)}")
+        targets = [target for target in self.targets if target.figure[0] in names]
+        # A row is measured with the one that it is compared with.
+        needed = {*names, *(target.over[0] for target in targets if isinstance(target.over, tuple))}
+        return replace(self, works=[work for work in self.works if work.name in needed], targets=targets)
+
+
+def _against_kvpress(name: str, work: str, key: str, factor: float) -> Target:
+    return Target(f"{name}: times kvpress's speed", (work, KVPRESS, key), (work, OURS, key), at_least=factor)
+
+
+def _between(name: str, work: str, other: str, key: str, **bound: Any) -> Target:
+    return Target(name, (work, OURS, key), (other, OURS, key), **bound)
+
+
+def _share_held(work: str) -> Target:
+    figures = (work, OURS, "cache_bytes"), (work, OURS, "full_bytes")
+    return Target("Share of the full cache's bytes held", *figures, at_most=0.27)
+
+
+_QUOTE = Work("quote", 600, "no_press", None, new_tokens=96, quote=True, rivals=())
+_CHUNKED = Work("chunked", 768, ratio=None, budget=256, chunk_size=256, new_tokens=8, rivals=())
+_32K = Work("decode", 32768, new_tokens=64, rivals=(KVPRESS, GENERATE))
+
+SUITES = {
+    "cpu": Suite(
+        model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        device="cpu",
+        dtype="float32",
+        works=[
+            Work("decode", rivals=(KVPRESS, GENERATE)),
+            Work("questions", questions=16, repeats=1),
+            _QUOTE,
+            replace(_QUOTE, name="speculation", speculation=10),
+            _CHUNKED,
+            replace(_CHUNKED, name="chunked-10x", tokens=7680, repeats=1),
+        ],
+        targets=[
+            _against_kvpress("A token", "decode", "token_s", 2),
+            _against_kvpress("Prefill", "decode", "prefill_s", 1),
+            _share_held("decode"),
+            _against_kvpress("16 questions, end to end", "questions", "total_s", 4.5),
+            _between("Speculation: the same tokens", "speculation", "quote", "token_ids", same=True),
+            _between("Speculation: share of the model calls", "speculation", "quote", "model_calls", at_most=0.5),
+            _between("Speculation: share of the time", "speculation", "quote", "answers_s", at_most=1 / 1.5),
+            _between("Chunked, 10x the length: times the time", "chunked-10x", "chunked", "prefill_s", at_most=11),
+            _between("Chunked, 10x: times the peak", "chunked-10x", "chunked", "process_peak_bytes", at_most=1.1),
+        ],
+    ),
+    "gpu": Suite(
+        shape="llama-3.1-8b",
+        device="cuda",
+        dtype="bfloat16",
+        works=[
+            _32K,
+            replace(_32K, name="questions", questions=16, new_tokens=32, rivals=(KVPRESS,), kvpress_press="snapkv"),
+            Work("128k", 131072, new_tokens=16, repeats=2),
+            Work("1m", 2**20, "knorm", None, budget=8192, chunk_size=8192, new_tokens=16, rivals=(), repeats=1),
+        ],
+        targets=[
+            Target("A token: times the floor", ("decode", OURS, "token_s"), ("decode", OURS, "floor_s"), at_most=1.45),
+            _share_held("decode"),
+            _against_kvpress("16 questions, end to end", "questions", "total_s", 10),
+            _against_kvpress("128k prefill", "128k", "prefill_s", 1),
+            Target("128k: GB over the weights", ("128k", OURS, "peak_bytes"), GB, at_most=13),
+            Target("1M tokens: GB over the weights", ("1m", OURS, "peak_bytes"), GB, at_most=3),
+            Target("1M tokens: seconds", ("1m", OURS, "prefill_s"), at_most=60),
+        ],
+    ),
+}

@@ -1,0 +1,124 @@
+"""`kvpress-like bench`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from ..bench.suites import GENERATE, KVPRESS, SUITES, Suite, Work
+from . import common
+
+WORK = "One piece of work, in place of a suite"
+
+
+def _work_option(text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=WORK, **settings)
+
+
+def bench(
+    suite: Annotated[str | None, typer.Option(help="cpu or gpu: a fixed model and work, with targets.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="Run just this row of the suite. Repeatable.")] = None,
+    model: Annotated[str | None, typer.Option(help="A model's Hub id or folder.")] = None,
+    shape: Annotated[
+        str | None, typer.Option(help="A shape to fill with random weights, such as llama-3.1-8b.")
+    ] = None,
+    text: Annotated[
+        Path | None, typer.Option(help="Plain text, or JSONL with context and question. Default: a made-up log.")
+    ] = None,
+    kvpress_python: Annotated[
+        str | None, typer.Option(help="The Python of an environment with kvpress 0.5.5, to run it on the same work.")
+    ] = None,
+    generate: Annotated[
+        bool | None, typer.Option("--generate/--no-generate", help="Also run plain model.generate.", show_default=False)
+    ] = None,
+    repeats: Annotated[int | None, typer.Option(min=1, help="Runs of each contender. Default: up to 3.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON and no tables.")] = False,
+    output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.")] = None,
+    tokens: Annotated[int | None, _work_option("The context's length. Default: 2000.", min=1)] = None,
+    press: Annotated[str | None, _work_option("A name from `kvpress-like presses`. Default: adakv_snapkv.")] = None,
+    press_option: Annotated[list[str] | None, _work_option("An argument of the press, as NAME=VALUE.")] = None,
+    ratio: Annotated[float | None, _work_option("The fraction of the cache to remove. Default: 0.75.")] = None,
+    budget: Annotated[int | None, _work_option("The mean entries a head to keep, in place of a ratio.")] = None,
+    prefill_chunk_size: Annotated[
+        int | None, _work_option("Press after each chunk of this many tokens.", min=1)
+    ] = None,
+    questions: Annotated[int | None, _work_option("How many questions. Default: 1.", min=1)] = None,
+    new_tokens: Annotated[int | None, _work_option("The length of each answer. Default: 32.", min=1)] = None,
+    prompt_lookup_num_tokens: Annotated[int | None, _work_option("Speculate, with drafts this long.", min=1)] = None,
+    quote: Annotated[bool, _work_option("Ask for the context to be repeated.", "--quote")] = False,
+    device: common.Device = None,
+    dtype: common.Dtype = None,
+    attention: common.Attention = None,
+    trust_remote_code: common.TrustRemoteCode = False,
+) -> None:
+    """Measure prefill, decode and peak memory, beside the memory floor, kvpress and model.generate."""
+    settings = {
+        "tokens": tokens,
+        "press": press,
+        "press_options": common.press_options(press_option) or None,
+        "ratio": ratio,
+        "budget": budget,
+        "chunk_size": prefill_chunk_size,
+        "questions": questions,
+        "new_tokens": new_tokens,
+        "speculation": prompt_lookup_num_tokens,
+        "quote": quote or None,
+    }
+    plan = _plan(suite, only, {name: value for name, value in settings.items() if value is not None}, press_option)
+    if model is not None and shape is not None:
+        raise ValueError("give --model or --shape, not both")
+    if model is not None or shape is not None:
+        plan = replace(plan, model=model, shape=shape and shape.strip().lower())
+    elif suite is None:
+        raise ValueError("give --model, --shape or --suite")
+    if device == "auto":
+        raise ValueError("bench measures one device: give --device cpu or --device cuda")
+    works = [_adjusted(work, generate, repeats) for work in plan.works]
+    plan = replace(plan, works=works, device=device or plan.device, dtype=dtype or plan.dtype)
+    if kvpress_python is not None and not any(KVPRESS in work.rivals for work in works):
+        raise ValueError("--kvpress-python has nothing to run: kvpress has no budget, chunked prefill or speculation")
+    if output is not None and (output.is_dir() or not output.parent.is_dir()):
+        raise ValueError(f"--output must be a file in a folder that exists, and {output} is not")
+
+    from ..bench import remote, report, run
+    from ..bench.text import Document
+
+    python = None if kvpress_python is None else remote.find_python(kvpress_python)
+    document = Document.made_up() if text is None else Document.read(text)
+    engine = run.open_engine(plan, document, attention, trust_remote_code)
+    results = run.run_suite(plan, engine, document, python, trust_remote_code, common.stderr.print)
+    if as_json:
+        print(json.dumps(results))
+    else:
+        for part in report.render(results):
+            Console(highlight=False).print(part)
+    if output is not None:
+        output.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+
+def _plan(suite: str | None, only: list[str] | None, given: dict[str, Any], pairs: list[str] | None) -> Suite:
+    if suite is not None:
+        if (plan := SUITES.get(suite.strip().lower())) is None:
+            raise ValueError(f"unknown suite {suite!r}; the suites are {' and '.join(SUITES)}")
+        if given:
+            raise ValueError(f"a suite fixes its work, {next(iter(given))} included: leave out --suite or that option")
+        return plan.only(only) if only else plan
+    if only:
+        raise ValueError("--only picks a row of a suite: give --suite too")
+    work = Work("work", **given)
+    press = common.choose_press(work.press, given.get("ratio"), work.budget, pairs)
+    if "ratio" not in given:
+        settled = work.budget is not None or "compression_ratio" in work.press_options
+        work = replace(work, ratio=None if settled or press is None or not press.has_ratio else work.ratio)
+    comparable = not (work.budget or work.chunk_size or work.speculation)
+    return Suite([replace(work, rivals=(KVPRESS,) if comparable else ())])
+
+
+def _adjusted(work: Work, generate: bool | None, repeats: int | None) -> Work:
+    if generate is not None:
+        others = tuple(name for name in work.rivals if name != GENERATE)
+        work = replace(work, rivals=(*others, GENERATE) if generate else others)
+    return replace(work, repeats=repeats or work.repeats)

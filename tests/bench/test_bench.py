@@ -1,0 +1,179 @@
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import typer
+from typer.testing import CliRunner
+
+from kvpress_like.bench import meter, models, remote, run
+from kvpress_like.bench.suites import GENERATE, KVPRESS, OURS, SUITES, Target, Work
+from kvpress_like.bench.text import Document
+from kvpress_like.cli.bench import bench
+from kvpress_like.presses.registry import make_press
+
+from ..tiny import TEXT, tiny_model
+
+# Answers as kvpress's pipeline is called, with a press that keeps everything.
+STAND_IN = """
+import contextlib
+
+print("noise on standard output")
+
+class SnapKVPress:
+    def __init__(self, compression_ratio):
+        assert compression_ratio == 0.5
+
+    def __call__(self, model):
+        return contextlib.nullcontext()
+
+class KVPressTextGenerationPipeline:
+    def __init__(self, model, tokenizer, device):
+        pass
+
+    def generate_answer(self, question, cache, length, new_tokens):
+        assert cache.get_seq_length() == length
+
+    def _remove_answer_from_cache(self, cache, lengths):
+        pass
+"""
+
+
+@pytest.fixture(autouse=True)
+def small_bandwidth_probe(monkeypatch):
+    monkeypatch.setitem(meter.BANDWIDTH_BYTES, True, 2**20)
+    monkeypatch.setattr(meter.gc, "collect", lambda: None)
+
+
+def invoke(*arguments):
+    app = typer.Typer()
+    app.command()(bench)
+    return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False).stdout
+
+
+def test_one_work_reports_what_was_run(model_folder, tmp_path):
+    flags = "--tokens 200 --press knorm --ratio 0.5 --questions 3 --new-tokens 4 --repeats 2 --generate --device cpu"
+    table = invoke("--model", model_folder, *flags.split(), "--output", tmp_path / "out.json")
+    report = json.loads((tmp_path / "out.json").read_text())
+    results = report["works"][0]["results"]
+    ours, full = results[OURS], 3 * 2 * 200 * 2 * 16 * 4
+    assert ours["full_bytes"] == results[GENERATE]["cache_bytes"] == full
+    assert full / 2 <= ours["cache_bytes"] < 0.53 * full
+    assert [len(ids) for ids in ours["token_ids"]] == [4, 4, 4]
+    assert (ours["model_calls"], len(ours["runs"])) == (4, 2)
+    read = report["weight_bytes_read_a_step"] + ours["cache_bytes"]
+    assert ours["floor_s"] == pytest.approx(read / report["bandwidth_bytes_per_s"])
+    assert "200 tokens, knorm 0.5, 3 x 4 new tokens" in table
+    assert GENERATE in table
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_every_target_of_a_suite_gets_its_figure(name):
+    def shrunk(work):
+        small = work.budget and 32
+        return replace(work, tokens=128, new_tokens=3, questions=1, budget=small, chunk_size=small, repeats=1)
+
+    suite = replace(SUITES[name], works=[*map(shrunk, SUITES[name].works)], model=None, shape="tiny", device="cpu")
+    suite, document = replace(suite, dtype="float32"), Document(TEXT, ["Who?"])
+    report = run.run_suite(suite, run.open_engine(suite, document, None, False), document)
+    for target, verdict in zip(suite.targets, report["targets"], strict=True):
+        unmeasured = target.figure[1] == KVPRESS or ("peak" in target.figure[2] and sys.platform != "linux")
+        assert (verdict["met"] is None) == unmeasured, target.name
+        assert verdict["met"] or not target.same
+
+
+def test_kvpress_runs_in_its_own_process_and_its_failure_loses_nothing(tmp_path, monkeypatch):
+    (tmp_path / "kvpress.py").write_text(STAND_IN)
+    (tmp_path / "kvpress-0.0.7.dist-info").mkdir()
+    (tmp_path / "kvpress-0.0.7.dist-info" / "METADATA").write_text("Name: kvpress\nVersion: 0.0.7\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    works = [Work(press, 100, press, 0.5, new_tokens=2, repeats=2) for press in ("knorm", "snapkv")]
+    suite = replace(SUITES["cpu"], works=works, targets=[], model=None, shape="tiny")
+    document, news = Document(TEXT, ["Who?"]), []
+    engine = run.open_engine(suite, document, None, False)
+    with pytest.warns(UserWarning, match="kvpress failed with AttributeError.*KnormPress"):
+        report = run.run_suite(suite, engine, document, remote.find_python(sys.executable), tell=news.append)
+    failed, passed = (work["results"] for work in report["works"])
+    assert report["versions"][KVPRESS]["kvpress"] == "0.0.7"
+    assert "error" in failed[KVPRESS]
+    assert len(failed[OURS]["runs"]) == 2
+    assert passed[KVPRESS]["cache_bytes"] == passed[OURS]["full_bytes"]
+    assert [line.split()[1] for line in news if line.startswith("snapkv")] == [f"{OURS},", f"{KVPRESS},"] * 3
+
+
+def test_a_press_is_described_by_what_is_not_default():
+    inner = {"class": "SnapKVPress", "arguments": {"compression_ratio": 0.75, "window_size": 8}}
+    described = remote.describe(make_press("adakv_snapkv", 0.75, window_size=8))
+    assert described == {"class": "AdaKVPress", "arguments": {"press": inner}}
+
+
+def test_targets_are_judged_against_their_bounds():
+    results = {"w": {OURS: {"s": 2.0}, KVPRESS: {"s": 5.0}, GENERATE: {"error": "no"}}}
+
+    def verdict(who, **bound):
+        found = run.judge(Target("", ("w", who, "s"), ("w", OURS, "s"), **bound), results)
+        return found["value"], found["met"]
+
+    assert verdict(KVPRESS, at_least=2.5) == (2.5, True)
+    assert verdict(KVPRESS, at_least=3) == verdict(KVPRESS, at_most=2) == (2.5, False)
+    assert verdict(KVPRESS, same=True) == (False, False)
+    assert verdict(GENERATE, at_least=1) == (None, None)
+
+
+def test_a_row_brings_the_row_that_it_is_compared_with():
+    suite = SUITES["cpu"].only(["speculation"])
+    assert [work.name for work in suite.works] == ["quote", "speculation"]
+    assert len(suite.targets) == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="resident memory is read from /proc")
+def test_the_cpu_peak_counts_what_was_freed_again():
+    gauge = meter.Meter(tiny_model())
+    gauge.reset()
+    torch.ones(2**24)
+    assert 60e6 < gauge.peaks()["peak_bytes"] < 80e6
+    gauge.reset()
+    assert gauge.peaks()["peak_bytes"] < 10e6
+
+
+def test_the_8b_shape_has_llamas_size():
+    model = models.random_model("llama-3.1-8b", "meta", "bfloat16", None)
+    assert model.num_parameters() == 8_030_261_248
+    assert models.bytes_read_a_step(model) == 2 * (8_030_261_248 - 128256 * 4096)
+
+
+def test_text_is_cut_or_repeated_to_the_length(pipe, tmp_path):
+    rows = [{"context": context, "question": q} for context, q in [("One.", "A?"), ("One.", "B?"), ("Two.", "C?")]]
+    (tmp_path / "rows.JSONL").write_text("\n".join(map(json.dumps, rows)))
+    prompts = pipe.engine.prompts
+    task = Document.read(tmp_path / "rows.JSONL").task(Work("w", tokens=40, questions=4), prompts)
+    assert len(task.context) == 40
+    assert prompts.decode(task.context).startswith("<|im_start|>user\nOne.\n\nTwo.One.")
+    assert [prompts.decode(ids).strip()[0] for ids in task.questions] == ["A", "B", "C", "A"]
+    (tmp_path / "blank.txt").write_text(" \n")
+    with pytest.raises(ValueError, match="holds no text"):
+        Document.read(tmp_path / "blank.txt")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "give --model, --shape or --suite"),
+        ("--model a --shape tiny", "not both"),
+        ("--shape huge", "the shapes are llama-3.1-8b"),
+        ("--suite tpu", "the suites are cpu and gpu"),
+        ("--suite cpu --tokens 5", "a suite fixes its work"),
+        ("--suite cpu --only nothing", "which has decode"),
+        ("--shape tiny --only decode", "give --suite too"),
+        ("--shape tiny --ratio 0.5 --budget 8", "not both"),
+        ("--shape tiny --budget 8 --kvpress-python python", "nothing to run"),
+        ("--shape tiny --kvpress-python no/such/python", "is no program"),
+        ("--shape tiny --output no/such/folder/out.json", "a folder that exists"),
+        ("--shape tiny --dtype int3", "dtype must be"),
+        ("--shape tiny --device abacus", "cannot be used"),
+    ],
+)
+def test_mistakes_are_refused_by_name(flags, message):
+    with pytest.raises(ValueError, match=message):
+        invoke(*flags.split())
