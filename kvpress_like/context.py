@@ -112,4 +112,4 @@ class CompressedContext:
         return load(path)
 
     def __repr__(self) -> str:
-        return f"CompressedContext({self.n_tokens} tokens, {self.n_entries} entries, {self.nbytes} bytes, {self.model.name})"
+        return f"CompressedContext({self.n_tokens} tokens, {self.n_entries} entries, {self.nbytes} bytes)"

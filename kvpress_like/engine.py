@@ -207,7 +207,7 @@ class Engine:
     def _context(self, prompt: ContextPrompt, prefill: Prefill, variant: Variant) -> CompressedContext:
         steps = bool(variant.needs & Needs.STEPS)
         specs, length = self.runner.specs, len(prefill.token_ids)
-        layers = (entries if steps or not entries.marks else replace(entries, marks={}) for entries in prefill.layers)
+        layers = (entries.settled(keep_marks=steps) for entries in prefill.layers)
         return CompressedContext(
             token_ids=tuple(prefill.token_ids),
             layers={spec.index: entries for spec, entries in zip(specs, layers, strict=True)},

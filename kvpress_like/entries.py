@@ -110,6 +110,14 @@ class Entries:
             {n: join(mark, steps + self.next_position if n == PLACE else None) for n, mark in self.marks.items()},
         )
 
+    def settled(self, keep_marks: bool) -> Entries:
+        """Without the bookkeeping that a finished context does not need."""
+        entries = self if keep_marks or not self.marks else replace(self, marks={})
+        if self.positions is not None and self.even and self.lengths[0] == self.next_position:
+            whole = replace(entries, positions=None)
+            return whole if torch.equal(whole.original_positions(), self.positions) else entries
+        return entries
+
     def windowed(self, window: int) -> Entries:
         """Just what the next token can see through a sliding window. The heads must be even."""
         heads, length, count = len(self.lengths), self.lengths[0], window - 1

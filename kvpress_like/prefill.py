@@ -139,6 +139,9 @@ def read_chunk(
     assert isinstance(past, list)
     results: list[list[Entries]] = [[] for _ in variants]
     timings = [Timing() for _ in variants]
+    per_layer = [
+        variant.needs & (Needs.LAYERS | Needs.STEPS) for variant in variants
+    ]  # a step may need marks from here
 
     def timed(timing: Timing, work: Callable[..., Any], *args: Any) -> Any:
         start, computed, used = clock.now(), clock.computed, clock.used
@@ -148,7 +151,8 @@ def read_chunk(
         return result
 
     def press_layer(variant: Variant, layer: Layer, entries: Entries) -> Entries:
-        pressed = variant.at(layer.length).apply(layer)
+        press = variant.at(layer.length)
+        pressed = press.apply(press.noted(layer))
         return entries if pressed is layer else pressed.pack()
 
     def attend(index: int, call: Call) -> Tensor:
@@ -164,13 +168,13 @@ def read_chunk(
         layer = None
         if (window := runner.specs[index].window) is not None:
             entries = entries.windowed(window)
-        elif any(variant.needs & Needs.LAYERS for variant in variants):
+        elif any(per_layer):
             layer = Layer.of(
                 runner.site(index, before.regime, call), entries, tokens_of(call, seen, place), before.seed
             )
             layer.memo.clock = clock
-        for variant, result, timing in zip(variants, results, timings, strict=True):
-            pressing = layer is not None and variant.needs & Needs.LAYERS
+        for variant, wanted, result, timing in zip(variants, per_layer, results, timings, strict=True):
+            pressing = layer is not None and wanted
             result.append(timed(timing, press_layer, variant, layer, entries) if pressing else entries)
         before.progress("prefill", seen + len(ids) * (index + 1) // len(past), total)
         return output

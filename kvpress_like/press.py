@@ -119,6 +119,12 @@ class BasePress:
         """Equal for presses that would compute the same, whatever the arguments named in `without`."""
         return type(self), *((name, _key(value)) for name, value in vars(self).items() if name not in without)
 
+    def noted(self, layer: Layer) -> Layer:
+        """With the marks that this press and those inside it will need once the layer's tokens are gone."""
+        for press in self.inner_presses():
+            layer = press.noted(layer)
+        return layer
+
     def apply(self, layer: Layer) -> Layer:
         """Press one layer of a prefill. The engine and wrappers call this, and presses override `press_layer`."""
         if self.overrides("compress"):

@@ -6,15 +6,18 @@ import math
 class ExactRatio(float):
     """A ratio made from two counts. Rounding must give those counts back, which plain doubles do not promise."""
 
+    target: int
+    """The count that is to remain."""
+
 
 def ratio_for(length: float, target: int) -> float:
     """The ratio that leaves `target` of `length` entries; 0 if they already fit."""
-    if length <= target:
-        return 0.0
-    ratio = 1 - target / length
-    while length * (1 - ratio) < target:  # users' presses evaluate this form themselves
+    ratio = 1 - target / length if length > target else 0.0
+    while ratio and length * (1 - ratio) < target:  # users' presses evaluate this form themselves
         ratio -= 2**-53
-    return ExactRatio(ratio)
+    exact = ExactRatio(ratio)
+    exact.target = target
+    return exact
 
 
 def n_kept(length: float, ratio: float) -> int:

@@ -1,11 +1,13 @@
 """Options and helpers that the commands share. Nothing heavy is imported until a command runs."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.progress import Progress
 
 DEFAULT_PRESS = "adakv_snapkv"
 DEFAULT_RATIO = 0.5
@@ -24,11 +26,15 @@ Attention = Annotated[
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Let the model's repository run its own code.")
 ]
-PressName = Annotated[str | None, typer.Option("--press", help="A name from `kvpress-like presses`.")]
+PressName = Annotated[
+    str | None, typer.Option("--press", help=f"A name from `kvpress-like presses`. With a ratio: {DEFAULT_PRESS}.")
+]
 PressOptions = Annotated[
     list[str] | None, typer.Option("--press-option", help="An argument of the press, as NAME=VALUE. Repeatable.")
 ]
-Ratio = Annotated[float | None, typer.Option(help="The fraction of the cache to remove.")]
+Ratio = Annotated[
+    float | None, typer.Option(help=f"The fraction of the cache to remove. With a press: {DEFAULT_RATIO}.")
+]
 Budget = Annotated[int | None, typer.Option(help="The mean entries a head to keep, in place of a ratio.")]
 ChunkSize = Annotated[
     int | None,
@@ -36,6 +42,17 @@ ChunkSize = Annotated[
 ]
 
 stderr = Console(stderr=True, markup=False, highlight=False)
+
+
+class StageBars(Progress):
+    """The pipeline's `progress` callback: a bar for each stage, on a terminal only."""
+
+    def __init__(self) -> None:
+        super().__init__(console=stderr, transient=True, redirect_stdout=False, disable=not stderr.is_terminal)
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        task = next((task.id for task in self.tasks if task.description == stage), None)
+        self.update(self.add_task(stage) if task is None else task, completed=done, total=total)
 
 
 def read_text(path: Path) -> str:
@@ -50,8 +67,6 @@ def read_text(path: Path) -> str:
 
 def press_options(pairs: list[str] | None) -> dict[str, Any]:
     """NAME=VALUE pairs, the values read as JSON where they are JSON (0.5, true, [1, 2]) and else as text."""
-    import json
-
     options = {}
     for pair in pairs or ():
         name, equals, value = pair.partition("=")
@@ -66,7 +81,7 @@ def press_options(pairs: list[str] | None) -> dict[str, Any]:
 
 
 def choose_press(name: str | None, ratio: float | None, budget: int | None, pairs: list[str] | None = None) -> Any:
-    """The press that the flags ask for. A ratio or budget alone takes the default press, a press alone the default ratio."""
+    """A ratio or a budget alone takes the default press, and a press alone the default ratio."""
     from ..checks import check_int
     from ..presses.registry import make_press
 

@@ -60,7 +60,7 @@ class EvictingBatch:
             entries = entries.windowed(site.form.window)
         elif context.decode_press is not None:
             layer = Layer.of(site, entries, tokens_of(call, first, feed.positions.start, span), feed.seed)
-            pressed = context.decode_press.press_step(layer, held.states[index])
+            pressed = context.decode_press.press_step(context.decode_press.noted(layer), held.states[index])
             entries = entries if pressed is layer else pressed.pack()
         held.layers[index] = entries
         return output

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+OLDEST := transformers==5.17.0
+# One thread for each test worker: PyTorch's threads spin against each other when they share a core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+.PHONY: demo test test-oldest lint notebooks
+
+demo: $(VENV)/.base
+	$(BIN)/python examples/demo.py
+	$(BIN)/kvpress-like eval --suite quick --output-dir results/quick
+
+test: $(VENV)/.dev
+	$(PYTEST)
+
+# The core tests on the oldest supported Transformers, which is installed beside the environment's own.
+test-oldest: $(VENV)/.dev $(VENV)/oldest
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) -m "not smol" tests/core tests/compat
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[dev]"
+	touch $@ $(VENV)/.base
+
+$(VENV)/oldest: | $(VENV)/.dev
+	$(INSTALL) --target $@ $(OLDEST) "numpy==$$($(BIN)/python -c 'import numpy; print(numpy.__version__)')"

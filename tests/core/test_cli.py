@@ -1,0 +1,79 @@
+import json
+import sys
+import tomllib
+import warnings
+from pathlib import Path
+
+import pytest
+
+import kvpress_like as kv
+from kvpress_like.cli import main
+
+from ..tiny import TEXT
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path, model_folder):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
+    Path("doc.txt").write_text(TEXT, encoding="utf-8-sig")
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["kvpress-like", *line.replace("MODEL", model_folder).split()])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def test_ask_streams_the_answer_and_then_says_what_happened(command, pipe):
+    code, out, err = command("ask doc.txt --model MODEL --question Who? --press knorm --ratio 0.75 --max-new-tokens 6")
+    assert (code, out) == (0, pipe(TEXT, "Who?", press=kv.KnormPress(0.75), max_new_tokens=6)["answer"] + "\n")
+    assert "Kept 228 of 912 entries (25%)" in err
+    assert "86.6 kB saved" in err
+    assert "length (it reached --max-new-tokens) after 6 tokens" in err
+
+
+def test_a_compressed_file_gives_the_pipelines_result(command, pipe):
+    assert command("compress doc.txt --model MODEL --press snapkv --press-option window_size=4 --budget 30")[0] == 0
+    code, out, _ = command("ask doc.txt.safetensors --model MODEL --question Who? --question Why? --json")
+    expected = pipe(TEXT, questions=["Who?", "Why?"], press=kv.SnapKVPress(window_size=4), budget=30)
+    assert (code, json.loads(out)["answers"]) == (0, expected["answers"])
+    assert json.loads(out)["compression"] == expected["compression"]
+
+
+def test_presses_lists_the_registry(command):
+    code, out, _ = command("presses")
+    assert code == 0
+    assert set(kv.presses.registry.PRESSES) <= set(out.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("ask missing.txt --model none --question q", "missing.txt"),
+        ("ask doc.txt --model none --question q --press snapk", "did you mean 'snapkv'"),
+        ("ask doc.txt --model none --question q --ratio 75", "not 75"),
+        ("ask doc.txt --model none --question q --ratio 0.5 --budget 3", "not both"),
+        ("ask doc.txt --model none --question q --max-new-tokens -3", "max_new_tokens"),
+        ("ask doc.txt --model none --question q --device nowhere", "nowhere"),
+        ("ask doc.txt --model none --question q --dtype int8", "dtype"),
+        ("ask doc.txt --model none", "--question"),
+        ("ask doc.txt --model ./no/such/folder --question q", "./no/such/folder"),
+        ("compress doc.txt --model none --output doc.txt", "is not a saved context"),
+        ("compress doc.txt --model none --output no/such/file", "does not exist"),
+    ],
+)
+def test_a_mistake_is_one_line(command, line, cause):
+    code, out, err = command(line)
+    assert (code != 0, out, err.count("\n")) == (True, "", 1)
+    assert cause in err
+
+
+def test_every_package_is_listed_for_the_wheel():
+    root = Path(__file__).parents[2]
+    listed = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    files = [file for top in ("kvpress_like", "presses", "evaluation") for file in (root / top).rglob("__init__.py")]
+    names = {".".join(file.parent.relative_to(root).parts) for file in files}
+    assert {name if name.startswith("kvpress_like") else f"kvpress_like.{name}" for name in names} == set(listed)
