@@ -1,5 +1,40 @@
-"""Compare presses on benchmarks or on your own data."""
+"""Compare presses on benchmarks or on your own data. docs/evaluation.md is the manual."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from .metrics import score, score_all
 
-__all__ = ["score", "score_all"]
+__all__ = ["evaluate", "score", "score_all", "write_report"]
+
+
+def evaluate(
+    suite: str | Path | None = None, *, pipe: Any = None, progress: bool = True, **settings: Any
+) -> dict[str, Any]:
+    """Run or resume an evaluation as `kvpress-like eval` does, and return the content of its summary.json.
+
+    `settings` are a suite's keys, and override the suite's. `pipe` is a loaded pipeline to use in place of `model`.
+    """
+    from .config import make_config
+    from .runner import run
+
+    return run(make_config(suite, **settings), pipe, progress=progress)
+
+
+def write_report(
+    folders: Sequence[str | Path], output: str | Path, plots: str | Path | None = None
+) -> list[dict[str, Any]]:
+    """Build one page from output folders, and return a summary for each of its sections.
+
+    Runs that differ only in their presses merge into one section. `plots` names a folder for the charts as SVG files.
+    """
+    from .report import write_page, write_plots
+    from .summary import read_runs, summarize
+
+    runs = read_runs([Path(folder) for folder in ([folders] if isinstance(folders, str | Path) else folders)])
+    summaries = [summarize(run) for run in runs]
+    write_page(runs, summaries, Path(output))
+    if plots:
+        write_plots(summaries, Path(plots))
+    return summaries

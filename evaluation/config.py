@@ -39,12 +39,14 @@ class PressSpec(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_text(cls, value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
+    def _parse(cls, value: Any) -> Any:
+        return cls.from_text(value) if isinstance(value, str) else value
+
+    @staticmethod
+    def from_text(value: str) -> dict[str, Any]:
         call = re.fullmatch(r"\s*([^(]+?)\s*\((.*)\)\s*", value, re.DOTALL)
         if call is None:
-            return {"name": value.strip()}
+            return {"name": value.strip(), "options": {}}
         options = {}
         for option in filter(str.strip, re.split(r",(?=\s*\w+\s*=)", call[2])):
             key, equals, text = option.partition("=")

@@ -104,7 +104,7 @@ def write_kvpress_folders(config: EvalConfig, run: Run, summary: Mapping[str, An
         settings = to_kvpress(config, result)
         folder = output / folder_name(settings)
         if folder.name == output.name:
-            folders = {output: (settings, result)}
+            folders = {output: (settings | {"output_dir": str(output.parent)}, result)}
             break
         if folder in folders:  # kvpress's names round ratios, and leave out budgets and most options.
             folder = folder / _file_name(variant_name(result))

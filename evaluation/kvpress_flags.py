@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from .config import EvalConfig, make_config, read_yaml
+from .config import EvalConfig, make_config, read_suite, read_yaml
 
 PRESS_OPTIONS = (
     "key_channel_compression_ratio",
@@ -70,6 +70,9 @@ def config_from_flags(suite: str | None, flags: Mapping[str, Any]) -> EvalConfig
         settings["needle_depths"] = [0]
     if "model_kwargs" in settings:
         settings["model_kwargs"] = _parsed(settings["model_kwargs"], "model_kwargs")
+    if attention := settings.pop("attention", None):
+        base = settings.get("model_kwargs", read_suite(suite).get("model_kwargs", {}) if suite else {})
+        settings["model_kwargs"] = {**base, "attn_implementation": attention}
 
     config = make_config(suite, **settings)
     if as_kvpress:

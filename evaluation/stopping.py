@@ -43,7 +43,7 @@ class Outcome:
 
 def _outcome(run: Unstopped, text: str, tokens: int) -> Outcome:
     before_eos = "".join(run.pieces[: run.eos[0]]) if run.eos else text
-    return Outcome(text, tokens, tokens, bool(text[len(before_eos) :].strip()))
+    return Outcome(text, tokens, tokens, len(text) > len(before_eos))
 
 
 def stop(run: Unstopped, strings: Sequence[str] = (), *, eos_from: int = 0, budget: int | None = None) -> Outcome:
@@ -153,8 +153,10 @@ def study(benchmark: str, records: Sequence[Record], stop_at: Sequence[str], str
                 )
                 if variant[0] != "no_press":
                     cells[workload(record), variant, policy].append((record, measured))
+        # An answer that the budget cuts inside a character ends in U+FFFD, which the longer run goes on to complete.
         mismatches += sum(
-            (outcome.text, outcome.tokens) != (record["prediction"], record["new_tokens"])
+            outcome.tokens != record["new_tokens"]
+            or outcome.text.rstrip("\ufffd") != record["prediction"].rstrip("\ufffd")
             for record, outcome in zip(batch, outcomes[EXACT], strict=True)
         )
 

@@ -42,9 +42,12 @@ class Run:
 def _comparable(one: dict[str, Any], other: dict[str, Any]) -> bool:
     """Whether two runs asked one model the same things, and give no label to two different presses."""
     a, b = one["identity"], other["identity"]
-    presses = {variant_key(variant): variant["repr"] for variant in one["variants"]}
-    return all(a.get(key) == b.get(key) for key in a.keys() - set(_SWEEP)) and all(
-        presses.get(variant_key(variant), variant["repr"]) == variant["repr"] for variant in other["variants"]
+    presses = {variant_key(variant): variant["options"] for variant in one["variants"]}
+    files = a["press_files"].keys() & b["press_files"].keys()
+    return (
+        all(a.get(key) == b.get(key) for key in a.keys() - set(_SWEEP))
+        and all(a["press_files"][name] == b["press_files"][name] for name in files)
+        and all(presses.get(variant_key(v), v["options"]) == v["options"] for v in other["variants"])
     )
 
 

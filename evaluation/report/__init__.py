@@ -10,29 +10,22 @@ from rich.console import Console
 from rich.text import Text
 
 from ..store import write_atomically
-from ..summary import read_runs, summarize
+from ..summary import Run
 from . import page, tables
 
 REPORT = "report.html"
 
 
-def write_report(
-    folders: Sequence[str | Path], output: str | Path, plots: str | Path | None = None
-) -> list[dict[str, Any]]:
-    """Build the page from the folders' records, and return a summary for each of its sections.
+def write_page(runs: Sequence[Run], summaries: Sequence[dict[str, Any]], output: Path) -> None:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(output, page.render(runs, summaries))
 
-    Runs that differ only in their presses merge into one section. `plots` names a folder for the charts as SVG files.
-    """
-    runs = read_runs([Path(folder) for folder in folders])
-    summaries = [summarize(run) for run in runs]
-    Path(output).parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(Path(output), page.render(runs, summaries))
-    if plots:
-        Path(plots).mkdir(parents=True, exist_ok=True)
-        for number, summary in enumerate(summaries, 1):
-            for name, svg in page.plots(summary).items():
-                write_atomically(Path(plots) / (f"{name}-{number}.svg" if len(runs) > 1 else f"{name}.svg"), svg + "\n")
-    return summaries
+
+def write_plots(summaries: Sequence[dict[str, Any]], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, summary in enumerate(summaries, 1):
+        for name, svg in page.plots(summary).items():
+            write_atomically(folder / (f"{name}-{number}.svg" if len(summaries) > 1 else f"{name}.svg"), svg + "\n")
 
 
 def _printable(text: str) -> Text:

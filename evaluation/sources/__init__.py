@@ -30,9 +30,11 @@ _READ_BY = {
 }
 
 
-def benchmark_of(config: EvalConfig) -> str:
+def benchmark_of(config: EvalConfig, *, check: bool = True) -> str:
     """The name that `score` knows the run's dataset by. Refuses settings that this dataset would not read."""
     name = config.dataset if config.dataset in DATASETS else "file"
+    if not check:
+        return name
     if name == "file" and not Path(config.dataset).is_file():
         raise ValueError(f"No dataset or file {config.dataset!r}. Give a file, or one of: {', '.join(DATASETS)}.")
     for setting, readers in _READ_BY.items():
@@ -73,7 +75,7 @@ def _select(samples: list[Sample], config: EvalConfig) -> list[Sample]:
 
 
 def _with_answered_twins(samples: list[Sample], share: float) -> Iterator[Sample]:
-    """After a `share` of the samples, a twin whose answer prefix already completes the answer: EOS should come first."""
+    """After a `share` of the samples, a twin whose answer prefix completes the answer, so that EOS can come first."""
     for index, sample in enumerate(samples):
         yield sample
         if sample.answer and np.ceil((index + 1) * share) > np.ceil(index * share):
@@ -104,6 +106,11 @@ def _from_file(config: EvalConfig) -> list[Sample]:
     ]
 
 
+def cuts_context_itself(config: EvalConfig) -> bool:
+    """The pipeline can only cut a context's end, which in query-aware mode is the question."""
+    return config.truncate == "middle" or config.query_aware
+
+
 def load_samples(config: EvalConfig, tokenizer: Any) -> list[Sample]:
     """The run's samples, in the dataset's order, with the run's token limit, metric and truncation applied."""
     benchmark = benchmark_of(config)
@@ -121,10 +128,11 @@ def load_samples(config: EvalConfig, tokenizer: Any) -> list[Sample]:
 
     @cache
     def shorten(context: str) -> str:
-        if config.truncate != "middle" or config.max_context_length is None:
-            return context  # The pipeline cuts the end itself.
-        ids, half = tokenizer.encode(context, add_special_tokens=False, verbose=False), config.max_context_length // 2
-        return context if len(ids) <= 2 * half else tokenizer.decode(ids[:half] + ids[len(ids) - half :])
+        if (most := config.max_context_length) is None or not cuts_context_itself(config):
+            return context
+        ids = tokenizer.encode(context, add_special_tokens=False, verbose=False)
+        tail = most // 2 if config.truncate == "middle" else 0
+        return context if len(ids) <= most else tokenizer.decode(ids[: most - tail] + ids[len(ids) - tail :])
 
     samples = [
         replace(
@@ -146,5 +154,5 @@ def text_hash(text: str) -> str:
 def data_hash(samples: Sequence[Sample]) -> str:
     """A digest of everything that the model and the scorer read."""
     context_hash = cache(text_hash)
-    rows = [(s.id, context_hash(s.context), s.question, s.answer_prefix, s.answer) for s in samples]
+    rows = [(s.id, context_hash(s.context), s.question, s.answer_prefix, s.answer, s.max_new_tokens) for s in samples]
     return text_hash(json.dumps(rows))

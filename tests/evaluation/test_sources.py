@@ -61,7 +61,7 @@ def test_ruler_answers_follow_from_the_text():
                 chain.append(step[1])
             assert chain[1:] == sample.answer
         if sample.task in ("cwe", "fwe"):
-            counts = Counter(re.findall(r"[a-z]+", body.split("\n")[1])).most_common() + [("", 0)]
+            counts = [*Counter(re.findall(r"[a-z]+", body.split("\n")[1])).most_common(), ("", 0)]
             n = len(sample.answer)
             assert {word for word, _ in counts[:n]} == set(sample.answer) and counts[n - 1][1] > counts[n][1]
 

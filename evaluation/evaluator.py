@@ -1,0 +1,279 @@
+"""One model turning jobs into records: a prefill for each context, and one batch for its variants and questions."""
+
+import importlib.metadata
+import os
+import platform
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from kvpress_like.context import CompressedContext
+from kvpress_like.decoding.text import AnswerText
+from kvpress_like.engine import Reading
+from kvpress_like.loading import load_pipeline
+from kvpress_like.prefill import Timing
+
+from . import stopping
+from .config import EvalConfig
+from .fitting import Batcher, free_bytes
+from .jobs import Job, Question
+from .metrics import pick, score_all
+from .sources import benchmark_of, cuts_context_itself, text_hash
+from .store import Record
+from .variants import Entry, sweep
+
+FIDELITY_TOKENS = 512  # KL reads this much of an answer: a long one's distributions would not fit in memory.
+_LOGPROBS = 2**26  # The most log-probabilities to ask for in one call.
+
+
+@dataclass
+class _Row:
+    """One question under one variant."""
+
+    question: Question
+    context: CompressedContext
+    record: Record
+    token_ids: list[int] = field(default_factory=list)
+
+
+def _load(config: EvalConfig) -> Any:
+    options = {"dtype": config.dtype, **{k: v for k, v in config.model_kwargs.items() if v not in (None, "auto")}}
+    if config.model_kwargs.get("device_map") == "auto":
+        options["device"] = "auto"
+    if config.revision:
+        options["revision"] = config.revision
+    if config.fp8:
+        from transformers import FineGrainedFP8Config
+
+        options["quantization_config"] = FineGrainedFP8Config()
+    options = {"device": config.device, "trust_remote_code": config.trust_remote_code, **options}
+    return load_pipeline(str(config.model), **options)
+
+
+def _processor() -> str:
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        return next(line for line in lines if line.startswith("model name")).split(":", 1)[1].strip()
+    return platform.processor() or platform.machine()
+
+
+class Evaluator:
+    def __init__(self, config: EvalConfig, pipe: Any = None) -> None:
+        self.config, self.entries, self.pipe = config, sweep(config), pipe or _load(config)
+        self.benchmark = benchmark_of(config, check=False)  # A remote worker has none of the run's files.
+        for entry in self.entries:  # What would fail on every context is refused now.
+            press: Any = entry.variant.press
+            if hasattr(press, "update_model_and_tokenizer"):
+                press.update_model_and_tokenizer(self.pipe.model, self.pipe.tokenizer)
+            self.pipe.engine.check(entry.variant, Reading(config.prefill_chunk_size), 0)
+            if press is not None:
+                press.post_init_from_model(self.pipe.model)
+        self.rows = Batcher(config.batch_size)
+        self.variants = Batcher(len(self.entries))
+
+    def describe(self) -> dict[str, Any]:
+        """The model and the machine, for the summary."""
+        model, device = self.pipe.model, self.pipe.engine.device
+        versions = {"python": platform.python_version()}
+        for package in ("kvpress-like", "torch", "transformers", "triton"):
+            with suppress(importlib.metadata.PackageNotFoundError):
+                versions[package] = importlib.metadata.version(package)
+        return {
+            "model": {
+                "model_revision": getattr(model.config, "_commit_hash", None),
+                "model_fingerprint": text_hash(self.pipe.engine.identity.weights),
+                "dtype": str(model.dtype).removeprefix("torch."),
+            },
+            "versions": versions,
+            "hardware": {
+                "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{_processor()} ({device})",
+                "threads": torch.get_num_threads(),
+                "cores": os.cpu_count(),
+                "memory_bytes": psutil.virtual_memory().total,
+                "system": platform.system(),
+            },
+        }
+
+    def run(self, jobs: Iterable[Job]) -> Iterator[list[Record]]:
+        """The records of a few samples at a time, as they end."""
+        for job in jobs:
+            full: dict[int, _Row] = {}  # The full cache's rows, by question: what fidelity compares with.
+            for entries in self._groups(job):
+                for compressed in self.variants.run(partial(self._compress, job), entries):
+                    yield from self._ask(job, compressed, full)
+                    del compressed  # The next group needs its memory.
+
+    def _groups(self, job: Job) -> Iterator[list[Entry]]:
+        """As many variants at a time as fill half the free memory. On a CPU, running out would kill the process."""
+        engine = self.pipe.engine
+        tokens = len(self.pipe.tokenizer.encode(job.context.encode(errors="replace").decode(), verbose=False))
+        tokens = min(tokens, self.config.max_context_length or tokens)
+        each = sum(s.n_heads * (s.key_size + s.value_size) * s.dtype.itemsize for s in engine.runner.specs)
+        room, held = free_bytes(engine.device) / 2, 0.0
+        group: list[Entry] = []
+        for entry in self.entries:
+            size = each * min(entry.variant.budget or tokens, tokens * (1 - (entry.ratio or 0)))
+            if group and held + size > room:
+                yield group
+                group, held = [], 0.0
+            group.append(entry)
+            held += size
+        yield group
+
+    def _compress(self, job: Job, entries: Sequence[Entry]) -> list[tuple[CompressedContext, Timing]]:
+        config = self.config
+        options = {key: getattr(config, key) for key in ("seed", "prefill_chunk_size", "enable_thinking")}
+        options["max_context_length"] = None if cuts_context_itself(config) else config.max_context_length
+        # A press such as Finch wants its delimiter before the question, and so a prefill of its own.
+        delimiters = [getattr(entry.variant.press, "delimiter_token", None) or "" for entry in entries]
+        results = {}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "the context is truncated")  # It was asked for, and records show it.
+            for delimiter in dict.fromkeys(delimiters):
+                variants = [e.variant for e, own in zip(entries, delimiters, strict=True) if own == delimiter]
+                text = job.context + delimiter + job.query
+                results[delimiter] = iter(self.pipe.compress_many(text, variants, **options))
+        return [next(results[delimiter]) for delimiter in delimiters]
+
+    def _ask(self, job: Job, compressed: Sequence[tuple[Entry, Any]], full: dict[int, _Row]) -> Iterator[list[Record]]:
+        # A resumed run forms the same batches, so that it rounds as an undisturbed one would.
+        size = max(self.config.batch_size // len(compressed), 1)
+        for start in range(0, len(job.questions), size):
+            questions = job.questions[start : start + size]
+            if all(question.done for question in questions):
+                continue
+            records, rows = [], []
+            for question in questions:
+                for entry, result in compressed:
+                    records.append(question.record(entry.name, result if isinstance(result, str) else None))
+                    if not isinstance(result, str):
+                        rows.append(self._row(question, records[-1], *result, 1 / len(job.questions)))
+                        if entry is self.entries[0] and self.config.fidelity:
+                            full[question.index] = rows[-1]
+            rows = self._each(self._decode, rows)
+            if self.config.stopping:
+                rows = self._each(self._decode_unstopped, rows)
+            if self.config.fidelity:
+                for question in questions:
+                    if (reference := full.get(question.index)) and reference.token_ids:
+                        self._each(partial(self._compare, reference), [r for r in rows if r.question is question])
+            yield records
+
+    @staticmethod
+    def _row(question: Question, record: Record, context: CompressedContext, timing: Timing, share: float) -> _Row:
+        measured = context.compression
+        record |= {key: measured[key] for key in record.keys() & measured.keys() - context.report.keys()}
+        record["kept_share"] = measured["kept_entries"] / (measured["total_entries"] or 1)
+        if context.report:
+            record["press_report"] = dict(context.report)
+        phases = {"prefill": timing.prefill, "scoring": timing.scoring, "compress": timing.selection}
+        record["seconds"] = {f"{phase}_seconds": share * seconds for phase, seconds in phases.items()}
+        return _Row(question, context, record)
+
+    def _each(self, work: Callable[[Sequence[_Row]], Sequence[Record]], rows: Sequence[_Row]) -> list[_Row]:
+        """Add `work`'s fields to each row's record, or its error. Gives the rows that did not fail."""
+        for batch in self.rows.run(work, rows):
+            for row, result in batch:
+                if isinstance(result, str):
+                    failed = row.question.record({key: row.record[key] for key in ("press", "ratio", "budget")}, result)
+                    row.record.clear()
+                    result = failed
+                row.record |= result
+        return [row for row in rows if not row.record["error"]]
+
+    def _question(self, row: _Row) -> str:
+        return "" if self.config.query_aware else row.question.sample.question
+
+    def _generate(self, rows: Sequence[_Row], phase: str, *, unstopped: bool) -> list[dict[str, Any]]:
+        items = [
+            {
+                "context": row.context,
+                "question": self._question(row),
+                "answer_prefix": row.question.sample.answer_prefix,
+                "max_new_tokens": row.question.sample.max_new_tokens + (row.question.slack if unstopped else 0),
+            }
+            for row in rows
+        ]
+        stops: dict[str, Any] = {"eos_token_id": []} if unstopped else {"stop_strings": self.config.stop_strings}
+        began = time.perf_counter()
+        results = self.pipe(items, batch_size=len(items), seed=self.config.seed, **stops)
+        a_call = (time.perf_counter() - began) / sum(result["details"]["model_calls"] for result in results)
+        for row, result in zip(rows, results, strict=True):
+            # Calls past the budget serve another policy, and are no part of the time of never stopping.
+            calls = min(result["details"]["model_calls"], row.question.sample.max_new_tokens)
+            row.record["seconds"][f"{phase}_seconds"] = a_call * calls
+        return results
+
+    def _decode(self, rows: Sequence[_Row]) -> list[Record]:
+        fields = []
+        for row, result in zip(rows, self._generate(rows, "decode", unstopped=False), strict=True):
+            sample, details, columns = row.question.sample, result["details"], row.record["columns"]
+            row.token_ids = list(details["token_ids"])
+            whole = columns.get("given", "") + result["answer"]
+            metrics = score_all(self.benchmark, sample.task, whole, sample.answer, **columns) if sample.answer else {}
+            fields.append(
+                {
+                    "prediction": result["answer"],
+                    "score": pick(metrics, columns.get("metric")) if metrics else None,
+                    "metrics": metrics,
+                    "finish_reason": details["finish_reason"],
+                    "new_tokens": len(row.token_ids),
+                    "model_calls": details["model_calls"],
+                    "loop": details["finish_reason"] == "length" and stopping.ends_in_loop(row.token_ids),
+                }
+            )
+        return fields
+
+    def _decode_unstopped(self, rows: Sequence[_Row]) -> list[Record]:
+        eos_ids, fields = self.pipe.engine.options({}).eos_token_id, []
+        for row, result in zip(rows, self._generate(rows, "unstopped", unstopped=True), strict=True):
+            ids, question = result["details"]["token_ids"], row.question
+            run = {
+                "pieces": self._pieces(ids, eos_ids),
+                "eos": [index for index, token in enumerate(ids) if token in eos_ids],
+                "budget": question.sample.max_new_tokens,
+                "slack": question.slack,
+                "batch": question.index // stopping.BATCH,
+            }
+            fields.append({"unstopped": run})
+        return fields
+
+    def _pieces(self, ids: Sequence[int], eos_ids: Iterable[int]) -> list[str]:
+        """The text that each token adds. A character of several tokens comes with its last."""
+        prompts = self.pipe.engine.prompts
+        text, pieces = AnswerText(prompts, ()), []
+        for token in ids:
+            if token in eos_ids:
+                text.close()
+                pieces[-1:] = [piece + text.release() for piece in pieces[-1:]]
+                text = AnswerText(prompts, ())
+            else:
+                text.add(token)
+            pieces.append(text.release())
+        return pieces
+
+    def _compare(self, full: _Row, rows: Sequence[_Row]) -> list[Record]:
+        """KL(full ‖ compressed) and top-1 agreement, as means along the full cache's answer to one question."""
+        engine, answer = self.pipe.engine, full.token_ids[:FIDELITY_TOKENS]
+        prompt = engine.prompts.question(self._question(full), full.context.closing, full.question.sample.answer_prefix)
+        [expected] = engine.logprobs([(full.context, prompt, answer)])  # [tokens, vocab]
+        others, size = [row for row in rows if row is not full], max(_LOGPROBS // expected.numel(), 1)
+        fields: list[Record] = [{"kl": 0.0, "top1": 1.0}] * (len(rows) - len(others))  # The full cache is the first.
+        for start in range(0, len(others), size):
+            for found in engine.logprobs([(row.context, prompt, answer) for row in others[start : start + size]]):
+                terms = torch.where(expected.isneginf(), 0, expected.exp() * (expected - found))
+                kl = terms.sum(-1).clamp(min=0).mean()
+                if not kl.isfinite():
+                    raise ValueError("the model's probabilities are not finite")
+                fields.append(
+                    {"kl": float(kl), "top1": float((found.argmax(-1) == expected.argmax(-1)).float().mean())}
+                )
+        return fields

@@ -1,0 +1,102 @@
+"""A whole run: check it, load its samples, make the missing records, and summarise."""
+
+import json
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+from . import exports
+from .cluster import open_cluster
+from .config import PLACEMENT, EvalConfig
+from .evaluator import Evaluator
+from .jobs import make_jobs
+from .report import REPORT, write_page
+from .sources import benchmark_of, data_hash, load_samples
+from .store import check_same_run, open_store, write_atomically
+from .summary import read_runs, summarize
+from .variants import press_files, sweep
+
+SUMMARY = "summary.json"
+# The data hash stands for these, so that a file may move, or be named from another folder. The dtype is the real one.
+_NOT_COMPARED = {"data_path", "essay_file", "qa_file", "dtype", "trust_remote_code"}
+
+
+def _tokenizer(config: EvalConfig) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(
+            config.model, revision=config.revision, trust_remote_code=config.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise OSError(f"Cannot load the model {config.model!r}: {error}") from error
+
+
+def _workers(config: EvalConfig, pipe: Any) -> AbstractContextManager[Any]:
+    return open_cluster(config) if config.workers or config.ray_address else nullcontext(Evaluator(config, pipe))
+
+
+def _progress(shown: bool) -> Progress:
+    columns = ("Answers", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn(), "left")
+    # One context can take minutes, so the pace is judged over far more than Rich's 30 seconds.
+    return Progress(*columns, console=Console(stderr=True), speed_estimate_period=3600, disable=not shown)
+
+
+def _with_model(config: EvalConfig, pipe: Any) -> EvalConfig:
+    if pipe is None:
+        if not config.model:
+            raise ValueError("Name the model with --model, or with `model:` in the suite.")
+        return config
+    for name in ("model", "revision", "dtype", "device", "model_kwargs", "fp8", "workers", "ray_address"):
+        if getattr(config, name):
+            raise ValueError(f"{name} cannot apply to a pipeline that is already loaded.")
+    return config.model_copy(update={"model": pipe.model.name_or_path or type(pipe.model).__name__})
+
+
+def run(config: EvalConfig, pipe: Any = None, *, progress: bool = True) -> dict[str, Any]:
+    """Run or resume the evaluation, write its files, and return its summary."""
+    config = _with_model(config, pipe)
+    folder, benchmark, entries = Path(config.output_dir), benchmark_of(config), sweep(config)
+    identity = config.model_dump(mode="json", exclude=PLACEMENT | _NOT_COMPARED)
+    identity |= {"dataset": benchmark, "press_files": press_files(config)}
+    if folder.is_file():
+        raise ValueError(f"The output folder {folder} is a file.")
+    check_same_run(folder, identity)
+
+    tokenizer = pipe.tokenizer if pipe else _tokenizer(config)
+    samples = load_samples(config, tokenizer)
+    identity["data_hash"] = data_hash(samples)
+    check_same_run(folder, identity)
+
+    def count_tokens(text: str) -> int:
+        return len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    with _workers(config, pipe) as workers:
+        description = workers.describe()
+        manifest = {
+            "identity": identity | description.pop("model"),
+            "dataset": config.dataset,
+            "benchmark": benchmark,
+            "samples": len(samples),
+            "variants": [entry.describe() for entry in entries],
+            **description,
+        }
+        with open_store(folder, manifest, config.retry_failed) as store, _progress(progress) as bar:
+            task = bar.add_task("", total=len(samples) * len(entries), completed=len(store.done))
+            bar.advance(task, 0)  # The first point of the pace.
+            jobs = make_jobs(config, samples, [entry.name for entry in entries], store.done, count_tokens)
+            for records in workers.run(jobs):
+                bar.advance(task, store.append(records))
+
+    [finished] = read_runs([folder])
+    summary = summarize(finished)
+    write_atomically(folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
+    write_page([finished], [summary], folder / REPORT)
+    if benchmark == "zero_scrolls":
+        exports.write_submissions(folder, finished)
+    if config.kvpress_output:
+        exports.write_kvpress_folders(config, finished, summary, samples)
+    return summary

@@ -1,0 +1,111 @@
+"""The presses and ratios of a sweep."""
+
+import hashlib
+import inspect
+import pkgutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvpress_like.prefill import Variant
+from kvpress_like.press import BasePress
+
+from ..presses.registry import make_press
+from .config import EvalConfig, PressSpec
+from .store import variant_key
+
+DEFAULT_PRESS = "adakv_snapkv"
+DEFAULT_RATIO = 0.5
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A variant, and how records name it."""
+
+    spec: PressSpec
+    variant: Variant
+    ratio: float | None
+
+    @property
+    def name(self) -> dict[str, Any]:
+        return {"press": self.spec.label, "ratio": self.ratio, "budget": self.variant.budget}
+
+    def describe(self) -> dict[str, Any]:
+        return {**self.name, "name": self.spec.name, "options": self.spec.options, "repr": repr(self.variant.press)}
+
+
+def _resolve(name: str) -> Any:
+    """What `module:Class` or `file.py:Class` names. Modules in the current folder count, as with `python -m`."""
+    module, _, attribute = name.rpartition(":")
+    folder, module = (Path(module).parent, Path(module).stem) if module.endswith(".py") else (Path(), module)
+    if str(folder.resolve()) not in sys.path:
+        sys.path.append(str(folder.resolve()))
+    try:
+        return pkgutil.resolve_name(f"{module}:{attribute}")
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"Cannot import the press {name}: {error}") from error
+
+
+def _build(spec: PressSpec) -> BasePress | None:
+    options = dict(spec.options)
+    if ":" not in spec.name:
+        return make_press(spec.name, options.pop("compression_ratio", None), **options)
+    factory = _resolve(spec.name)
+    ratio = inspect.signature(factory).parameters.get("compression_ratio")
+    if ratio is not None and ratio.default is ratio.empty:
+        options.setdefault("compression_ratio", 0.0)
+    press = factory(**options)
+    if not isinstance(press, BasePress):
+        raise TypeError(f"{spec.name} gives a {type(press).__name__}, not a kvpress_like press.")
+    return press
+
+
+def _entries(spec: PressSpec, press: Any, config: EvalConfig) -> list[Entry]:
+    own = spec.ratios is not None or spec.budgets is not None
+    if not own and (not press.has_ratio or "compression_ratio" in spec.options):
+        return [Entry(spec, Variant(press), press.compression_ratio if press.has_ratio else None)]
+    ratios, budgets = (spec.ratios or [], spec.budgets or []) if own else (config.ratios, config.budgets)
+    if not ratios and not budgets:
+        if not press.has_ratio:
+            return [Entry(spec, Variant(press), None)]
+        ratios = [press.compression_ratio or DEFAULT_RATIO]
+    return [
+        *(Entry(spec, Variant(press.with_ratio(ratio)), ratio) for ratio in ratios),
+        *(Entry(spec, Variant(press.with_ratio(0.0), budget), None) for budget in budgets),
+    ]
+
+
+def sweep(config: EvalConfig) -> list[Entry]:
+    """`no_press`, then each press at each ratio and budget. A press without a ratio runs once, as configured."""
+    entries = [Entry(PressSpec(name="no_press"), Variant(), 0.0)]
+    swept = bool(config.ratios or config.budgets)
+    for spec in config.presses or [PressSpec(name=DEFAULT_PRESS)] * swept:
+        if (press := _build(spec)) is not None:
+            entries += _entries(spec, press, config)
+    if swept and not any(e.ratio in config.ratios or e.variant.budget in config.budgets for e in entries):
+        raise ValueError("None of these presses takes the ratio or budget: each has none, or sets its own.")
+    keys = [variant_key(entry.name) for entry in entries]
+    for entry, key in zip(entries, keys, strict=True):
+        if keys.count(key) > 1:
+            raise ValueError(f"Two presses are both called {entry.spec.label!r}: give one another label.")
+        if entry.variant.press is not None:
+            entry.variant.press.validate_all()
+            if hasattr(entry.variant.press, "delimiter_token") and not config.query_aware:
+                raise ValueError(f"{entry.spec.label} scores the context by the question: add --query-aware.")
+    return entries
+
+
+def press_files(config: EvalConfig) -> dict[str, str]:
+    """Digests of the user's own press code and of files named in options, so that a changed one is another run."""
+    paths = {}
+    for spec in config.presses:
+        if ":" in spec.name:
+            paths[spec.name] = getattr(inspect.getmodule(_resolve(spec.name)), "__file__", None)
+        paths |= {value: value for value in spec.options.values() if isinstance(value, str)}
+    digests = {}
+    for name, path in paths.items():
+        if path and Path(path).is_file():
+            with open(path, "rb") as file:
+                digests[name] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    return digests

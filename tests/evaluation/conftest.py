@@ -1,0 +1,42 @@
+import json
+
+import pytest
+
+from kvpress_like.evaluation import evaluate
+
+from ..tiny import QUESTIONS, TEXT
+
+CONTEXTS = [TEXT, TEXT[::-1], TEXT.upper() * 2, "Short. " * 9]
+ROWS = [
+    {"context": context, "question": question, "answer": ["a", "e"]}
+    for number, context in enumerate(CONTEXTS)
+    for question in QUESTIONS[: 3 - number % 3]
+]
+SWEEP = {"presses": ["random", "adakv_snapkv"], "ratios": [0.25, 0.75], "max_new_tokens": 6, "metric": "contains_all"}
+
+
+def records_in(folder):
+    """By sample and variant. A duplicate fails."""
+    rows = [json.loads(line) for line in (folder / "records.jsonl").read_text().splitlines()]
+    found = {(row["sample"], row["press"], row["ratio"], row["budget"]): row for row in rows}
+    assert len(found) == len(rows)
+    return found
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "rows.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    return path
+
+
+@pytest.fixture
+def run(pipe, data, tmp_path):
+    """Evaluates the tiny model on ROWS, and gives the summary and the records."""
+
+    def run(folder="out", pipe=pipe, **settings):
+        settings = {"dataset": data, **SWEEP, **settings}
+        summary = evaluate(pipe=pipe, progress=False, output_dir=tmp_path / folder, **settings)
+        return summary, records_in(tmp_path / folder)
+
+    return run
