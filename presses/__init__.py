@@ -3,8 +3,10 @@
 from kvpress_like.press import BasePress, ScorerPress
 
 from .budgets.adakv import AdaKVPress
+from .reconstruction.kvgrad import KVgradPress
 from .reconstruction.kvzip import KVzipPress
 from .registry import make_press
+from .rewriting.rerotation import KeyRerotationPress
 from .scorers.attention import SnapKVPress, TOVAPress
 from .scorers.baselines import RandomPress, StreamingLLMPress
 from .scorers.expected import ExpectedAttentionPress
@@ -14,8 +16,10 @@ __all__ = [
     "AdaKVPress",
     "BasePress",
     "ExpectedAttentionPress",
+    "KVgradPress",
     "KVzipPress",
     "KeyDiffPress",
+    "KeyRerotationPress",
     "KnormPress",
     "RandomPress",
     "ScorerPress",

@@ -1,0 +1,1 @@
+"""Presses that evict while the model answers."""

@@ -1,0 +1,63 @@
+"""What the presses that hold other presses have in common."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from kvpress_like.checks import check_type
+from kvpress_like.layer import Layer
+from kvpress_like.press import BasePress, Needs, ScorerPress, WrapperPress
+
+HABITS = {
+    Needs.CONTEXT: "it ranks all layers at once, after the prefill",
+    Needs.STEPS: "it acts while decoding",
+    Needs.NEW_POSITIONS: "it moves keys to new positions",
+}
+
+
+def check_inner(owner: BasePress, press: Any, refused: Needs = Needs.NOTHING) -> None:
+    """Refuse an inner press that is none, or that has a need which its owner cannot meet."""
+    check_type(f"the press inside {type(owner).__name__}", press, BasePress, "a press such as SnapKVPress()")
+    for need, habit in HABITS.items():
+        if press.needs & refused & need:
+            raise ValueError(f"{type(owner).__name__} cannot hold {type(press).__name__}: {habit}")
+
+
+def survivors(press: BasePress, layer: Layer) -> Layer:
+    """What an inner press leaves of a layer. Of a scorer, only the scores count."""
+    if isinstance(press, ScorerPress) and not press.overrides("compress"):
+        return ScorerPress.press_layer(press, layer)
+    return press.apply(layer)
+
+
+class Holder(BasePress):
+    """Lets the presses inside it prepare for a context, in the order of its arguments."""
+
+    def prepare(self, token_ids: Sequence[int]) -> tuple[BasePress, Sequence[int]]:
+        def prepared(value: Any) -> Any:
+            nonlocal token_ids
+            if isinstance(value, BasePress):
+                value, token_ids = value.prepare(token_ids)
+            return [prepared(item) for item in value] if isinstance(value, list | tuple) else value
+
+        press = copy.copy(self)
+        vars(press).update({field.name: prepared(getattr(self, field.name)) for field in fields(self) if field.init})
+        return press, token_ids
+
+
+@dataclass
+class Rewriter(WrapperPress, Holder):
+    """Changes what an inner press has kept, which need not be a scorer."""
+
+    @property
+    def has_ratio(self) -> bool:
+        return self.press.has_ratio
+
+    @property
+    def target_ratio(self) -> float:
+        return self.press.target_ratio
+
+    @property
+    def chunkable(self) -> bool:
+        return self.press.chunkable

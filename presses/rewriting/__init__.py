@@ -1,0 +1,1 @@
+"""Presses that change the keys or values that stay."""

@@ -1,0 +1,47 @@
+"""Closing the gaps that eviction leaves in the positions."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from kvpress_like.layer import Layer
+from kvpress_like.prefill import Prefill
+from kvpress_like.press import Needs
+
+from ..nesting import Rewriter, check_inner, survivors
+
+
+def close_gaps(layer: Layer) -> Layer:
+    """With the keys at consecutive positions. The longest head starts at 0, and all heads end together."""
+    if layer.even and layer.width == layer.next_position:
+        return layer
+    device = layer.keys.device
+    starts = layer.width - torch.tensor(layer.lengths, device=device)
+    return layer.moved(starts[:, None] + torch.arange(layer.width, device=device), layer.width)
+
+
+@dataclass
+class KeyRerotationPress(Rewriter):
+    """Rotates the kept keys to positions 0, 1, 2, ..., so that the text goes on from the cache's length."""
+
+    own_needs = Needs.LAYERS | Needs.NEW_POSITIONS
+
+    def validate(self) -> None:
+        check_inner(self, self.press, Needs.STEPS)
+
+    def press_layer(self, layer: Layer) -> Layer:
+        kept = survivors(self.press, layer)
+        return kept if self.press.needs & Needs.CONTEXT else close_gaps(kept)
+
+    def press_context(self, prefill: Prefill) -> Prefill:
+        kept = self.press.press_context(prefill)
+        gapped = (i for i in kept.runner.pressed if min(kept.layers[i].lengths) < kept.layers[i].next_position)
+        return kept.with_layers({i: close_gaps(kept.layer(i)).pack() for i in gapped})
+
+    @staticmethod
+    def rerotate_keys(module: nn.Module, indices: Tensor, keys: Tensor) -> Tensor:
+        """kvpress's helper: the keys [B, H, N, d] at `indices` [B, H, n], moved to positions 0 to n − 1."""
+        from kvpress_like.compat.helpers import rerotate_keys
+
+        return rerotate_keys(module, indices, keys)
