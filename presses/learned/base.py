@@ -1,0 +1,171 @@
+"""What the learned presses share: finding, checking and remembering an artefact."""
+
+import os
+import pickle
+import shlex
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import field
+from pathlib import Path
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from kvpress_like.model.identity import ModelIdentity
+
+from .artefact import Artefact, file_name, find, read_header, stored
+from .downloads import Unavailable
+from .shape import Shape
+
+PathLike = str | os.PathLike[str]
+WEIGHTS = "model.safetensors"
+UNREADABLE = (OSError, ValueError, TypeError, LookupError, RuntimeError, EOFError, SafetensorError, pickle.PickleError)
+
+# Copies of a press get the very same tensors, which lets the ratios of a sweep share their scores.
+_remembered: WeakKeyDictionary[Any, dict[Hashable, tuple[Hashable, Any]]] = WeakKeyDictionary()
+_lock = threading.RLock()
+
+
+def loaded() -> Any:
+    """A dataclass field that the artefact fills."""
+    return field(default=None, init=False, repr=False, compare=False)
+
+
+def remember(model: Any, slot: Hashable, stamp: Hashable, compute: Callable[[], Any]) -> Any:
+    """A value that lasts as long as the model, and is computed again when `stamp` or the model's placement changes."""
+    stamp = stamp, model.device, model.dtype
+    with _lock:
+        slots = _remembered.setdefault(model, {})
+        if slot not in slots or slots[slot][0] != stamp:
+            slots[slot] = stamp, compute()
+        return slots[slot][1]
+
+
+def shape_of(model: Any) -> Shape:
+    return remember(model, Shape, None, lambda: Shape.of(model))
+
+
+class Learned:
+    """Loads from `path`, else from what `calibrate` stored for the model, else from the authors' publication.
+
+    A subclass says what its artefact is called (`kind`), where it is published (`download`), how the published form
+    is read (`read_published`), and which attributes it becomes (`unpack`).
+    """
+
+    path: PathLike | None
+
+    holder: ClassVar[str]
+    """The attribute that holds the artefact. A value that the user assigned to it is left alone."""
+    published_form: ClassVar[str] = f"a folder with {WEIGHTS}"
+
+    _loaded: Mapping[str, Any] = {}
+
+    @property
+    def kind(self) -> str:
+        """The name that `calibrate` knows this artefact by."""
+        raise NotImplementedError
+
+    def download(self, model_id: str, shape: Shape) -> Path:
+        raise NotImplementedError
+
+    def read_published(self, path: Path) -> Artefact:
+        return Artefact(load_file(path / WEIGHTS if path.is_dir() else path))
+
+    def unpack(self, artefact: Artefact, shape: Shape) -> dict[str, Any]:
+        """The press's attributes. A ValueError says why the artefact does not fit."""
+        raise NotImplementedError
+
+    @property
+    def source(self) -> str | None:
+        """The file or folder that was loaded last."""
+        return self._loaded.get("source")
+
+    @property
+    def given_path(self) -> PathLike | None:
+        return self.path
+
+    def validate(self) -> None:
+        super().validate()  # type: ignore[misc]
+        if not isinstance(self.given_path, str | os.PathLike | None):
+            raise TypeError(f"path must be a file or a folder, not {self.given_path!r:.60}")
+
+    def post_init_from_model(self, model: Any) -> None:
+        super().post_init_from_model(model)  # type: ignore[misc]
+        with _lock:
+            if not self._assigned(self.holder):
+                values = self.load(model)
+                vars(self).update({n: v for n, v in values.items() if n != "source" and not self._assigned(n)})
+                self._loaded = values
+
+    def _assigned(self, name: str) -> bool:
+        value = getattr(self, name, None)
+        return value is not None and value is not self._loaded.get(name)
+
+    def load(self, model: Any) -> Mapping[str, Any]:
+        """The attributes for this model. Files are read again only when they change."""
+        path = None if self.given_path is None else Path(self.given_path).expanduser().absolute()
+        if path is not None and not path.exists():
+            raise FileNotFoundError(f"{type(self).__name__} finds nothing at {path}. {self.remedy(model, path)}")
+        files = stored(self.kind) if path is None else sorted(path.iterdir()) if path.is_dir() else [path]
+        stamp = tuple((file, file.stat().st_mtime_ns, file.stat().st_size) for file in files if file.is_file())
+        origin = self.origin(model.config.name_or_path) if path is None else path
+        return remember(model, (self.kind, origin), stamp, lambda: self._load(model, path))
+
+    def origin(self, model_id: str) -> Hashable:
+        """Whatever, beside the kind, chooses among published artefacts."""
+        return model_id
+
+    def _load(self, model: Any, path: Path | None) -> dict[str, Any]:
+        identity, shape = ModelIdentity.of(model), shape_of(model)
+        if (path := path or find(self.kind, identity)) is None:
+            return self.obtain(model, shape)
+        if (path / file_name(self.kind)).is_file():
+            path /= file_name(self.kind)
+        return self._open(model, path, shape)
+
+    def obtain(self, model: Any, shape: Shape) -> dict[str, Any]:
+        """The attributes, when no path is given and nothing is stored."""
+        name = model.config.name_or_path
+        try:
+            if not name:
+                raise Unavailable("the model has no name to look up")
+            path = self.download(name, shape)
+        except Unavailable as error:
+            raise self.missing(model, error) from error
+        return self._open(model, path, shape)
+
+    def _open(self, model: Any, path: Path, shape: Shape) -> dict[str, Any]:
+        header, identity = read_header(path), ModelIdentity.of(model)
+        try:
+            if header is not None and header.kind != self.kind:
+                raise ValueError(f"it was calibrated for {header.kind}, and this press reads {self.kind}")
+            try:
+                artefact = self.read_published(path) if header is None else Artefact(load_file(path), header.settings)
+            except UNREADABLE as error:
+                reason = str(error).partition("\n")[0][:200]
+                raise ValueError(f"it is not a calibration file or {self.published_form} ({reason})") from error
+            # Copies, so that the press does not depend on a mapping of the file.
+            artefact = Artefact({name: one.clone() for name, one in artefact.tensors.items()}, artefact.settings)
+            values = self.unpack(artefact, shape)
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"{type(self).__name__} cannot use {path} with {identity.name}: {error}. {self.remedy(model)}"
+            ) from error
+        if header is not None and (difference := header.model.difference(identity)):
+            # A fine-tuned model may do well with its parent's artefact, so that is the user's decision.
+            message = f"{path} was calibrated for another model ({header.model.name}) than {identity.name}"
+            warnings.warn(f"{message}: {difference}", stacklevel=2)
+        return {**values, "source": str(path)}
+
+    def missing(self, model: Any, reason: Exception) -> FileNotFoundError:
+        name = model.config.name_or_path or type(model).__name__
+        return FileNotFoundError(f"{type(self).__name__} has no artefact for {name}: {reason}. {self.remedy(model)}")
+
+    def remedy(self, model: Any, output: Path | None = None) -> str:
+        """The end of a message about an artefact that is missing or does not fit."""
+        words = ["kvpress-like", "calibrate", self.kind, "--model", model.config.name_or_path or "MODEL"]
+        words += ["--text", "FILE", *([] if output is None else ["--output", str(output)])]
+        return f"Make one from any long text with: {shlex.join(words)}"

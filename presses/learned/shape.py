@@ -1,0 +1,45 @@
+"""The sizes of a model that its artefacts must match."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kvpress_like.model.probe import probe_layers
+
+
+@dataclass(frozen=True)
+class Shape:
+    n_layers: int
+    """All of them, sliding and recurrent ones too."""
+    pressed: tuple[int, ...]
+    """The numbers of the layers that are pressed."""
+    n_heads: int
+    group: int
+    key_size: int
+    hidden_size: int
+    dtype: torch.dtype
+    devices: Mapping[int, torch.device]
+
+    @classmethod
+    def of(cls, model: Any) -> Shape:
+        """From a run of one token, since configs name these sizes in many ways."""
+        device = model.get_input_embeddings().weight.device
+        specs = probe_layers(model, torch.device("cpu") if device.type == "meta" else device)
+        pressed = [spec for spec in specs if spec.window is None]
+        sizes = {(spec.n_heads, spec.group, spec.key_size) for spec in pressed or specs}
+        if len(sizes) != 1:
+            reason = "its attention layers differ in size" if sizes else "it does not show its queries and keys"
+            raise ValueError(f"learned presses cannot run on {type(model).__name__}: {reason}")
+        config = model.config.get_text_config()
+        n_layers = max(config.num_hidden_layers, *(spec.index + 1 for spec in specs))
+        numbers, devices = tuple(spec.index for spec in pressed), {spec.index: spec.device for spec in specs}
+        return cls(n_layers, numbers, *sizes.pop(), config.hidden_size, model.dtype, devices)
+
+    def device(self, layer: int | None = None) -> torch.device:
+        """Where a layer runs; by default, the first."""
+        first = next(iter(self.devices.values()))
+        return first if layer is None else self.devices.get(layer, first)

@@ -1,0 +1,74 @@
+"""Expected attention from stored query statistics."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from kvpress_like.checks import check_int, check_type
+from kvpress_like.layer import Layer
+from kvpress_like.press import Needs
+
+from ..scorers.expected import ExpectedAttentionPress
+from .artefact import Artefact
+from .base import WEIGHTS, Learned, PathLike, loaded
+from .downloads import from_hub
+from .shape import Shape
+
+
+@dataclass
+class ExpectedAttentionStatsPress(Learned, ExpectedAttentionPress):
+    """ExpectedAttentionPress with the queries' mean and covariance measured beforehand. arXiv 2510.00636.
+
+    `sample_seq_len`, `num_samples` and `dataset_name` choose among the published statistics. `stats_folder` is
+    kvpress's name for `path`.
+    """
+
+    sample_seq_len: int = 1000
+    num_samples: int = 100
+    dataset_name: str = "kmfoda/booksum"
+    stats_folder: PathLike | None = None
+    path: PathLike | None = None
+    mu: Tensor = loaded()
+    """[L, H·G, d], before RoPE."""
+    cov: Tensor = loaded()
+    """[L, H·G, d, d]."""
+
+    own_needs = Needs.LAYERS
+    holder = "mu"
+
+    def validate(self) -> None:
+        super().validate()
+        check_int("sample_seq_len", self.sample_seq_len, 1)
+        check_int("num_samples", self.num_samples, 1)
+        check_type("dataset_name", self.dataset_name, str, "the name of a dataset")
+        if self.path is not None and self.stats_folder is not None:
+            raise ValueError("give path or stats_folder, not both")
+
+    @property
+    def kind(self) -> str:
+        return "expected_attention_stats"
+
+    @property
+    def given_path(self) -> PathLike | None:
+        return self.stats_folder if self.path is None else self.path
+
+    def query_moments(self, layer: Layer) -> tuple[Tensor, Tensor]:
+        def own(table: Tensor) -> Tensor:
+            return table[layer.site.index].unflatten(0, (-1, layer.site.group))[layer.heads].to(layer.keys.device)
+
+        return own(self.mu).float(), own(self.cov).float()
+
+    def origin(self, model_id: str) -> Hashable:
+        parts = model_id, self.dataset_name, self.num_samples, self.sample_seq_len, self.n_sink
+        return "alessiodevoto/exp_att_stats_" + "_".join(map(str, parts)).replace("/", "_")
+
+    def download(self, model_id: str, shape: Shape) -> Path:
+        return from_hub(str(self.origin(model_id)), WEIGHTS)
+
+    def unpack(self, artefact: Artefact, shape: Shape) -> dict[str, Any]:
+        sizes = shape.n_layers, shape.n_heads * shape.group, shape.key_size
+        mean, covariance = artefact.tensor("query_mean", *sizes), artefact.tensor("query_cov", *sizes, shape.key_size)
+        return {"mu": mean.to(shape.device()), "cov": covariance.to(shape.device())}
