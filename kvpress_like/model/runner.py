@@ -24,6 +24,8 @@ from .tuning import slice_long_inputs, tune_cpu_linears
 
 Attend = Callable[[int, Call], Tensor]
 """Takes a layer's place in `Runner.specs` and its call, and gives its output as [H, G, T, dv]."""
+ORIGIN = "_kvpress_like_origin"
+"""The attribute of a shadow's attention block that holds the user's own block and its rotary module."""
 
 
 class Runner:
@@ -38,8 +40,9 @@ class Runner:
         self.blocks = [self.shadow.get_submodule(spec.name) for spec in specs]
         self.order = {block: i for i, block in enumerate(self.blocks)}
         self.keeps_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
-        for block in self.order:
+        for block, i in self.order.items():
             watch_inputs(block)
+            vars(block)[ORIGIN] = model.get_submodule(specs[i].name), self.rotary(i)
         follow_regimes(self.shadow)
         slice_long_inputs(self.shadow)
         tune_cpu_linears(self.shadow)
@@ -75,6 +78,11 @@ class Runner:
         rank = sum(i < layer for i in self.pressed)
         module, rope = self.blocks[layer], spec.rope.bind(self.model, regime)
         return Site(spec.index, rank, len(self.pressed), module, spec.n_heads, spec.group, self.form(layer, call), rope)
+
+    def rotary(self, layer: int) -> Any:
+        """The user's rotary module for a layer. One without RoPE gets another layer's, as it does in the model."""
+        names = (spec.rope.module for spec in [self.specs[layer], *self.specs])
+        return next((self.model.get_submodule(name) for name in names if name is not None), None)
 
     def empty(self) -> list[Entries]:
         def entries(spec: LayerSpec) -> Entries:
