@@ -1,0 +1,81 @@
+"""`kvpress-like serve`."""
+
+import ipaddress
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from . import common
+
+EXTRA = ("fastapi", "uvicorn", "cachetools")
+
+
+def serve(
+    model: common.Model,
+    press: common.PressName = None,
+    ratio: common.Ratio = None,
+    budget: common.Budget = None,
+    press_option: common.PressOptions = None,
+    prefill_chunk_size: common.ChunkSize = None,
+    system_only: Annotated[
+        bool, typer.Option("--system-only", help="Compress only a chat's system message, so that every turn reuses it.")
+    ] = False,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="KVPRESS_LIKE_API_KEY", help="The bearer token that requests must send.")
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(help="What requests call the model. Repeatable. Default: --model.")
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The budget of a request that sets none.")] = 1024,
+    prompt_lookup_num_tokens: Annotated[
+        int, typer.Option(min=0, max=64, help="Speculate this many tokens, unless a request says otherwise.")
+    ] = 0,
+    cache_mib: Annotated[float, typer.Option(min=0, max=2**30, help="Memory for the contexts kept for reuse.")] = 1024,
+    max_rows: Annotated[int, typer.Option(min=1, help="How many answers are decoded together.")] = 16,
+    max_queue: Annotated[int, typer.Option(min=0, help="How many more requests may wait. Others get 429.")] = 64,
+    max_body_mib: Annotated[float, typer.Option(min=0.001, max=2**30, help="A larger body gets 413.")] = 8,
+    device: common.Device = None,
+    dtype: common.Dtype = None,
+    attention: common.Attention = None,
+    trust_remote_code: common.TrustRemoteCode = False,
+) -> None:
+    """Serve a model to OpenAI and Ollama clients, and keep compressed contexts for reuse."""
+    if missing := [name for name in EXTRA if find_spec(name) is None]:
+        raise ImportError(f"the server needs {' and '.join(missing)}: pip install 'kvpress-like[serve]'")
+    if api_key is not None and not (api_key and api_key == api_key.strip()):
+        raise ValueError("--api-key must not be empty, nor start or end with a space")
+
+    from ..checks import check_int
+    from ..presses.registry import canonical_name
+    from ..server.config import MIB, Config
+    from ..server.hosting import Server, bind
+
+    chosen = common.choose_press(press, ratio, budget, press_option)
+    config = Config(
+        names=tuple(served_model_name or [model]),
+        press=chosen,
+        press_name="no_press" if chosen is None else canonical_name(press or common.DEFAULT_PRESS),
+        budget=budget,
+        prefill_chunk_size=None
+        if prefill_chunk_size is None
+        else check_int("--prefill-chunk-size", prefill_chunk_size, 1),
+        system_only=system_only,
+        max_tokens=max_tokens,
+        prompt_lookup_num_tokens=prompt_lookup_num_tokens,
+        cache_bytes=int(cache_mib * MIB),
+        max_rows=max_rows,
+        max_queue=max_queue,
+        max_body_bytes=int(max_body_mib * MIB),
+        api_key=api_key,
+    )
+    with bind(host, port) as listener:
+        if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            common.stderr.print(f"Warning: without --api-key, anyone who can reach {host} can use this server.")
+        pipe = common.open_pipeline(model, device, dtype, attention, trust_remote_code)
+        server = Server(pipe.engine, config, listener)
+        server.handle_signals()
+        common.stderr.print(f"Serving {config.names[0]} with {config.press_name} on {server.url}", soft_wrap=True)
+        server.run()

@@ -1,0 +1,5 @@
+"""The HTTP server of docs/server.md. It needs the `serve` extra.
+
+A body is checked by `fields` and its route's class (`openai_api`, `ollama_api`), turned into token ids by `planning`,
+and answered by the `worker`, the one thread that runs the model. `exchange` carries a request through these stages.
+"""

@@ -1,0 +1,35 @@
+"""The press that a request gets. It can give a registry name and a ratio or budget, and nothing else."""
+
+from collections.abc import Hashable
+
+from ..cli.common import DEFAULT_PRESS, choose_press
+from ..prefill import Variant
+from ..press import BasePress
+from ..presses.registry import canonical_name
+from .config import Config
+
+
+def choose(config: Config, name: str | None, ratio: float | None, budget: int | None) -> tuple[Variant, Hashable]:
+    """The variant, and a key that is equal for equal variants."""
+    if ratio is not None and budget is not None:
+        raise ValueError("give ratio or budget, not both")
+    sized = ratio is not None or budget is not None
+    if name is None:
+        name = DEFAULT_PRESS if sized and config.press is None else config.press_name
+    name = canonical_name(name)
+    if name == config.press_name and not sized:
+        variant = config.variant
+    elif name == config.press_name and config.press is not None:
+        variant = Variant(config.press.with_ratio(ratio or 0.0), budget)
+    else:
+        variant = Variant(choose_press(name, ratio, budget), budget)
+        if variant.press is not None and _needs_setup(variant.press):
+            raise ValueError(
+                f"{name} loads files or changes the model, so it needs a server started with --press {name}"
+            )
+    return variant, (name, getattr(variant.press, "compression_ratio", None), variant.budget)
+
+
+def _needs_setup(press: BasePress) -> bool:
+    """`post_init_from_model` is where presses download, and a client must not be able to start that."""
+    return press.overrides("post_init_from_model") or any(map(_needs_setup, press.inner_presses()))

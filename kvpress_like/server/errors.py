@@ -1,0 +1,31 @@
+"""Why a request fails, in terms that either protocol can put into its own shape."""
+
+import logging
+
+import torch
+
+logger = logging.getLogger("uvicorn.error")
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.param, self.code = status, message, param, code
+
+
+def refused(param: str, why: str) -> ApiError:
+    return ApiError(400, f"{param} {why}", param)
+
+
+def explained(error: Exception) -> ApiError:
+    """What the client is told. It keeps no traceback, which would keep the failed call's tensors."""
+    if isinstance(error, ApiError):
+        return error.with_traceback(None)
+    # PyTorch's CPU allocator raises a plain RuntimeError.
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
+        message = "the server ran out of memory: try again later, with a shorter prompt or with a higher ratio"
+        return ApiError(503, message, code="out_of_memory")
+    if isinstance(error, ValueError):
+        return ApiError(400, str(error))
+    logger.error("A request failed", exc_info=error)
+    return ApiError(500, f"the request failed with {type(error).__name__}; the server's log has the details")
