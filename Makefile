@@ -24,6 +24,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+notebooks: $(VENV)/.base
+	$(INSTALL) --editable ".[notebooks]"
+	$(BIN)/python notebooks/run.py
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -41,6 +41,9 @@ class CompressedContext:
     """What the press measured or chose."""
     source: str | None = None
     """The file it was loaded from."""
+
+    on_cache: ClassVar[bool] = False
+    """Whether its entries are in a Transformers `Cache`."""
 
     @property
     def n_tokens(self) -> int:

@@ -22,8 +22,10 @@ from .decoding.options import Options
 from .decoding.row import Row
 from .decoding.step import Feed
 from .memo import Clock
+from .model.fused import fused_model
 from .model.identity import ModelIdentity
 from .model.probe import probe_layers
+from .model.products import weight_samples
 from .model.runner import Runner
 from .model.shadow import signature
 from .prefill import Prefill, Progress, Timing, Variant, read_chunk, read_in_chunks
@@ -46,25 +48,31 @@ class Reading:
 class Engine:
     """Safe to share between threads: every call has its own batch."""
 
+    runner: Runner
+
     def __init__(self, model: Any, tokenizer: Any, device: torch.device) -> None:
         self.model, self.tokenizer, self.device = model, tokenizer, device
         self._lock = threading.Lock()
         self._state: Any = None
         self._vocabulary: Any = None
+        self._placement: Any = None
         self._adopted: WeakKeyDictionary[CompressedContext, CompressedContext] = WeakKeyDictionary()
         self.refresh()
         self.obstacle = obstacle(self.runner)
         """Why this model takes the slower `Cache` path; None if it does not."""
-        if self.obstacle is not None:
+        if self.obstacle is None:
+            fused_model(self.runner)  # packing the weights belongs to loading, not to the first answer
+        else:
             name = type(model).__name__
             warnings.warn(f"{name} answers one row at a time, on a Transformers Cache: {self.obstacle}", stacklevel=2)
 
     def refresh(self) -> None:
         """Catch up with what the user has done to the model or the tokenizer since the last call."""
         with self._lock:
-            state, vocabulary = signature(self.model), (len(self.tokenizer), str(self.tokenizer.chat_template))
+            state = signature(self.model), weight_samples(self.model)
+            vocabulary = len(self.tokenizer), str(self.tokenizer.chat_template)
             if state != self._state:
-                if self._state is None or self._placement != (self.model.device, self.model.dtype):
+                if self._placement != (self.model.device, self.model.dtype):
                     self._placement = self.model.device, self.model.dtype
                     self.device = self.device if hasattr(self.model, "hf_device_map") else self.model.device
                     self._specs = probe_layers(self.model, self.device)
@@ -101,6 +109,10 @@ class Engine:
                 raise ValueError(
                     f"{type(press).__name__} needs the whole context at once: leave out prefill_chunk_size"
                 )
+        if self._needs_cache(variant, reading):
+            from .cached import check_on_cache
+
+            check_on_cache(self, variant, reading)
         target = _target(variant, n_tokens)
         end = min(n_tokens, target) if target is not None and variant.needs & Needs.NEW_POSITIONS else n_tokens
         limit = self.runner.position_limit
@@ -228,7 +240,7 @@ class Engine:
             raise ValueError(
                 f"{where} was made by another model ({context.model.name}) than {self.identity.name}: {difference}"
             )
-        if context.model is self.identity and context.source is None:
+        if context.on_cache or (context.model is self.identity and context.source is None):
             return context
         if context not in self._adopted:
             pairs = list(zip(context.layers.items(), self.runner.specs, strict=False))

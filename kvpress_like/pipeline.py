@@ -108,7 +108,7 @@ class KVPressTextGenerationPipeline(Pipeline):
         groups: dict[tuple[str, ...], list[int]] = {}
         for i, variant in enumerate(variants):
             groups.setdefault(getattr(variant.press, "control_tokens", ()), []).append(i)
-        results = {}
+        results: dict[int, tuple[CompressedContext, Timing]] = {}
         for group in groups.values():
             source = parse_source(self.engine, context, given | {"press": variants[group[0]].press})
             outcomes = self.engine.compress(source.prompt, [variants[i] for i in group], source.reading, timed=True)

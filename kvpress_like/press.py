@@ -164,11 +164,14 @@ class BasePress:
 
         return forward_hook(self, module, kwargs, output)
 
-    def __call__(self, model: nn.Module) -> AbstractContextManager[None]:
-        """`with press(model):` compresses the cache of the model's own calls inside the block."""
+    def __call__(self, model: nn.Module, tokenizer: Any = None) -> AbstractContextManager[None]:
+        """`with press(model):` compresses the cache of the model's own calls inside the block.
+
+        Presses that replay the context need a tokenizer; the default is the one in the model's folder.
+        """
         from .cached.hooks import pressing
 
-        return pressing(self, model)
+        return pressing(self, model, tokenizer)
 
 
 @dataclass

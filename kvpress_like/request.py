@@ -90,7 +90,8 @@ def parse_source(engine: Engine, context: Any, given: Mapping[str, Any]) -> Sour
     reading = Reading(given.get("prefill_chunk_size"), seed, given.get("cache"), given.get("progress"))
     if reading.progress is not None and not callable(reading.progress):
         raise TypeError("progress must be a callable that takes (stage, done, total)")
-    allowed = _flag(given, "allow_special_tokens") or getattr(variant.press, "control_tokens", ())
+    expected: Sequence[str] = getattr(variant.press, "control_tokens", ())
+    allowed = _flag(given, "allow_special_tokens") or expected
     prompt = engine.prompts.context(context, _flag(given, "enable_thinking"), allowed)
     if (limit := given.get("max_context_length")) is not None:
         length = len(prompt.token_ids)

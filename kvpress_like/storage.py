@@ -150,6 +150,6 @@ def _rebuild(value: Any, path: str | os.PathLike[str]) -> Any:
 
 
 def _subclasses(cls: type) -> Iterator[type]:
-    for child in cls.__subclasses__():
+    for child in type.__subclasses__(cls):
         yield child
         yield from _subclasses(child)

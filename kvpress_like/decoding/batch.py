@@ -19,7 +19,7 @@ class Batch:
         groups = defaultdict(list)
         for feed in feeds:
             groups[feed.context.stepper].append(feed)
-        parts = {}
+        parts: dict[Feed, Tensor] = {}
         for kind, group in groups.items():
             if kind not in self.steppers:
                 self.steppers[kind] = kind(self.runner)

@@ -8,6 +8,8 @@ from torch import Tensor
 from ..attention.twin import TwinStep
 from ..context import CompressedContext
 from ..entries import Entries
+from ..model.fused import fused_model
+from ..model.products import FEW_ROWS
 from ..model.runner import Runner
 from .step import Feed
 from .tails import Span, Tails
@@ -82,6 +84,8 @@ def twin_forward(runner: Runner, spans: Sequence[Span]) -> Tensor:
         ids += span.tokens
         positions += range(span.position, span.position + len(span.tokens))
         wanted += range(len(ids) - span.n_logits, len(ids))
+    if len(ids) <= FEW_ROWS and wanted and torch.is_inference_mode_enabled() and (fused := fused_model(runner)):
+        return fused.logits(ids, positions, wanted, lambda i, *tensors: step(i, *tensors, runner.form(i)))
     regimes = [(len(span.tokens), span.regime) for span in spans]
     return runner.logits(
         ids, positions, wanted, regimes, lambda i, call: step(i, *call.tensors(), runner.form(i, call))

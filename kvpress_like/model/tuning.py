@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from .products import tune_cpu_linears as tune_cpu_linears
 from .shadow import current_pass
 
 SLICE = {True: 1024, False: 8192}  # tokens that an MLP or a norm takes at once, on a CPU and elsewhere
-FEW_ROWS = 96  # above this, the BLAS behind `F.linear` is the fastest
-TUNED_BYTES = 2**26  # a smaller model sits in the processor's cache, where the path hardly matters
-PACKED_BYTES = 2**31  # packed weights are a second copy, so only models up to this size get them
 
 
 def slice_long_inputs(shadow: nn.Module) -> None:
@@ -41,35 +38,3 @@ def _sliced(forward: Callable[..., Any], skippable: bool) -> Callable[..., Any]:
         return output
 
     return sliced
-
-
-def tune_cpu_linears(shadow: nn.Module) -> None:
-    """Give float32 linear layers the fastest product for a decode step's few rows."""
-    linears = [
-        module
-        for module in shadow.modules()
-        if type(module) is nn.Linear and "forward" not in vars(module) and type(module.weight) is nn.Parameter
-        if module.weight.is_cpu and module.weight.dtype == torch.float32
-    ]
-    size = sum(module.weight.nbytes for module in linears)
-    if size >= TUNED_BYTES and torch.backends.mkldnn.is_available():
-        for module in linears:
-            vars(module)["forward"] = _FewRows(module.weight, module.bias, pack=size <= PACKED_BYTES)
-
-
-class _FewRows:
-    def __init__(self, weight: Tensor, bias: Tensor | None, pack: bool) -> None:
-        self.weight, self.bias, self.pack = weight, bias, pack
-        self.packed: Tensor | None = None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        rows = x.numel() // x.shape[-1]
-        if rows > FEW_ROWS or not torch.is_inference_mode_enabled():  # only decoding runs in inference mode
-            return nn.functional.linear(x, self.weight, self.bias)
-        if self.pack and self.packed is None:
-            self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.detach(), 16)
-        if self.packed is None and 1 < rows <= 16:
-            output = (self.weight @ x.reshape(rows, -1).T).T.contiguous().view(*x.shape[:-1], -1)
-            return output if self.bias is None else output + self.bias
-        weight = self.weight if self.packed is None else self.packed
-        return torch.ops.mkldnn._linear_pointwise.default(x, weight, self.bias, "none", [], "")

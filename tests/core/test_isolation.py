@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import kvpress_like as kv
+from kvpress_like.model import products
 
 from ..tiny import QUESTIONS, TEXT, generated, tiny_model, tiny_pipeline
 
@@ -58,6 +59,15 @@ def test_changes_to_the_model_after_construction_are_followed():
     before = pipe(TEXT, question="Who?", max_new_tokens=6)["details"]["token_ids"]
     pipe.model.model.layers[1].mlp = tiny_model(seed=5).model.layers[1].mlp
     pipe.model.double()
+    after = pipe(TEXT, question="Who?", max_new_tokens=6)["details"]["token_ids"]
+    assert before != after == generated(pipe, TEXT, "Who?", 6)
+
+
+def test_packed_weights_follow_an_edit_through_data(monkeypatch):
+    monkeypatch.setattr(products, "TUNED_BYTES", 0)
+    pipe = tiny_pipeline()
+    before = pipe(TEXT, question="Who?", max_new_tokens=6)["details"]["token_ids"]
+    pipe.model.lm_head.weight.data[before[0]] = 0
     after = pipe(TEXT, question="Who?", max_new_tokens=6)["details"]["token_ids"]
     assert before != after == generated(pipe, TEXT, "Who?", 6)
 

@@ -8,7 +8,7 @@ import transformers
 
 import kvpress_like as kv
 from kvpress_like.decoding import ragged
-from kvpress_like.model import tuning
+from kvpress_like.model import fused, products, tuning
 
 from ..tiny import EOS, QUESTIONS, TEXT, generated, prompt_ids, tiny_model, tiny_pipeline, tiny_tokenizer
 
@@ -140,12 +140,22 @@ def test_long_questions_run_in_pieces_with_the_same_result(pipe, monkeypatch):
     assert tokens(pipe(TEXT, questions=QUESTIONS, press=ada(), max_new_tokens=5)) == expected
 
 
-@pytest.mark.parametrize("packed", [0, 2**31])
-def test_sliced_mlps_and_tuned_products_change_nothing(pipe, monkeypatch, packed):
+@pytest.mark.parametrize(
+    ("family", "packed", "fuses"),
+    [("llama", 0, False), ("gemma", 2**31, False), *((family, 2**31, True) for family in fused.FAMILY)],
+)
+@pytest.mark.parametrize("checkpoint", [torch.float32, torch.bfloat16])
+def test_sliced_mlps_and_tuned_steps_change_nothing(monkeypatch, family, packed, fuses, checkpoint):
     monkeypatch.setattr(tuning, "SLICE", {True: 16})
-    monkeypatch.setattr(tuning, "TUNED_BYTES", 0)
-    monkeypatch.setattr(tuning, "PACKED_BYTES", packed)
-    tuned = tiny_pipeline(tiny_model(mlp_bias=True))
+    monkeypatch.setattr(products, "TUNED_BYTES", 0)
+    monkeypatch.setattr(products, "PACKED_BYTES", packed)
+    torch.manual_seed(0)
+    model = tiny_model(family, head_dim=16, mlp_bias=True)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.copy_((weight + 0.1 * torch.randn_like(weight)).to(checkpoint))
+    tuned = tiny_pipeline(model)
+    assert (fused.fused_model(tuned.engine.runner) is not None) == fuses
     out = tuned(TEXT, questions=QUESTIONS, max_new_tokens=[2, 9, 5])
     assert tokens(out) == [generated(tuned, TEXT, q, n) for q, n in zip(QUESTIONS, [2, 9, 5], strict=True)]
 
