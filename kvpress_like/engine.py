@@ -99,7 +99,7 @@ class Engine:
             if press is None:
                 raise ValueError("budget needs a press to choose the entries, such as press=SnapKVPress()")
             press.with_ratio(0.0)
-            if ratio := getattr(press, "compression_ratio", 0):
+            if ratio := press.target_ratio:
                 raise ValueError(f"give budget ({budget}) or the press's compression_ratio ({ratio}), not both")
         if size is not None:
             check_int("prefill_chunk_size", size, 1)
@@ -288,7 +288,7 @@ def _target(variant: Variant, n_tokens: int) -> int | None:
     """The mean entries a head that the variant is to end with, if it says."""
     if variant.budget is not None or variant.press is None or not variant.press.has_ratio:
         return variant.budget
-    return n_kept(n_tokens, variant.press.compression_ratio)  # type: ignore[attr-defined]
+    return n_kept(n_tokens, variant.press.target_ratio)
 
 
 def _snapshot(value: Any) -> Any:

@@ -93,6 +93,11 @@ class BasePress:
         """Whether `with_ratio` works, and with it budgets and sweeps over ratios."""
         return "compression_ratio" in vars(self)
 
+    @property
+    def target_ratio(self) -> float:
+        """The ratio that `with_ratio` sets. Only for a press that `has_ratio`."""
+        return self.compression_ratio  # type: ignore[attr-defined]
+
     def with_ratio(self, ratio: float) -> Self:
         """A copy that removes this fraction."""
         if not self.has_ratio:
@@ -104,7 +109,7 @@ class BasePress:
     @property
     def chunkable(self) -> bool:
         """Whether it can run after each chunk: it has a ratio to set, or applying it again removes nothing more."""
-        return self.has_ratio
+        return self.has_ratio and all(press.chunkable for press in self.inner_presses())
 
     @property
     def control_tokens(self) -> tuple[str, ...]:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
@@ -16,6 +15,8 @@ from torch import Tensor
 
 from .context import CompressedContext
 from .entries import Entries
+from .files import check_destination as check_destination
+from .files import replacing
 from .model.identity import ModelIdentity
 from .press import BasePress
 
@@ -26,8 +27,6 @@ PARTS = ("keys", "values", "positions", "bias")
 
 
 def save(context: CompressedContext, path: str | os.PathLike[str]) -> None:
-    path = Path(path)
-    check_destination(path)
     tensors = {"token_ids": torch.tensor(context.token_ids, dtype=torch.int32)}
     for index, entries in context.layers.items():
         parts = {name: getattr(entries, name) for name in PARTS} | {f"mark.{n}": m for n, m in entries.marks.items()}
@@ -44,23 +43,11 @@ def save(context: CompressedContext, path: str | os.PathLike[str]) -> None:
     }
     text = json.dumps(header)
     metadata = {"format": FORMAT, "version": str(VERSION), "context": text, "crc32": _checksum(text, tensors)}
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        save_file(tensors, partial, metadata)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with replacing(Path(path)) as partial:
+            save_file(tensors, partial, metadata)
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def check_destination(path: Path) -> None:
-    if path.is_dir():
-        raise IsADirectoryError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: the folder {path.parent} does not exist")
 
 
 def load(path: str | os.PathLike[str]) -> CompressedContext:

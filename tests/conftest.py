@@ -1,5 +1,15 @@
+import os
+import tempfile
+
 import pytest
 import torch
+
+# Both are read on import. Without a card Triton interprets its kernels, and no test sees the user's calibrations.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+ASSETS = tempfile.TemporaryDirectory()
+os.environ["HF_ASSETS_CACHE"] = ASSETS.name
+
 import transformers
 
 import kvpress_like as kv

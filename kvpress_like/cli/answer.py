@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
+from ..files import check_destination
 from . import common
 from .common import StageBars, choose_press, open_pipeline, read_text, stderr
 
@@ -111,8 +112,6 @@ def compress(
     text, output = read_text(file), output or file.with_name(f"{file.name}.safetensors")
     if output.is_file() and not _is_saved(output):
         raise ValueError(f"{output} exists and is not a saved context: choose another --output")
-    from ..storage import check_destination
-
     check_destination(output)
     options = _reading(press, ratio, budget, press_option, prefill_chunk_size, max_context_length)
     pipe = open_pipeline(model, device, dtype, attention, trust_remote_code)
