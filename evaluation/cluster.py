@@ -101,7 +101,8 @@ class Cluster:
 
     def run(self, jobs: Sequence[Job]) -> Iterator[list[Record]]:
         """Records as they are made. A lost worker is replaced and its context redone, so some may come twice."""
-        waiting, idle = deque(jobs), []
+        waiting = deque(jobs)
+        idle: list[Any] = []
         losses: Counter[str | None] = Counter()
         while waiting or any(job for _, job in self.busy.values()):
             while waiting and idle:

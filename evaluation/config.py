@@ -90,6 +90,7 @@ class EvalConfig(BaseModel):
     metric: str | None = None
     limit: Count | None = None
     samples_per_task: Count | None = None
+    questions_per_context: Count | None = None
     fraction: float = Field(1.0, gt=0, le=1)
     context_lengths: Counts = []
     needle_depths: Annotated[list[Annotated[float, Field(ge=0, le=100)]], _Several] = []

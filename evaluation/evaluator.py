@@ -155,7 +155,8 @@ class Evaluator:
                 for entry, result in compressed:
                     records.append(question.record(entry.name, result if isinstance(result, str) else None))
                     if not isinstance(result, str):
-                        rows.append(self._row(question, records[-1], *result, 1 / len(job.questions)))
+                        context, timing = result
+                        rows.append(self._row(question, records[-1], context, timing, 1 / len(job.questions)))
                         if entry is self.entries[0] and self.config.fidelity:
                             full[question.index] = rows[-1]
             rows = self._each(self._decode, rows)
@@ -249,7 +250,8 @@ class Evaluator:
     def _pieces(self, ids: Sequence[int], eos_ids: Iterable[int]) -> list[str]:
         """The text that each token adds. A character of several tokens comes with its last."""
         prompts = self.pipe.engine.prompts
-        text, pieces = AnswerText(prompts, ()), []
+        text = AnswerText(prompts, ())
+        pieces: list[str] = []
         for token in ids:
             if token in eos_ids:
                 text.close()

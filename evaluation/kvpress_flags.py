@@ -119,4 +119,4 @@ def folder_name(settings: Mapping[str, Any]) -> str:
         channels is not None and f"key_channel_cr{channels:.2f}",
         depths and f"needle_depth{depths[0] if len(depths) == 1 else depths}",
     ]
-    return re.sub(r"[/\\:]", "--", "__".join(filter(None, parts)))
+    return re.sub(r"[/\\:]", "--", "__".join(str(part) for part in parts if part))

@@ -61,7 +61,11 @@ def mean_of(records: Sequence[Record], values: Sequence[float | None]) -> float 
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[bool]:
-    """For each (cost, quality), whether no other point is at least as good in both and better in one."""
+    """For each (cost, quality), whether no other point is at least as good in both and better in one.
+
+    Costs within 2% count as equal: presses at one ratio differ by that much through rounding alone.
+    """
     return [
-        not any(c <= cost and q >= quality and (c, q) != (cost, quality) for c, q in points) for cost, quality in points
+        not any((c <= 1.02 * cost and q > quality) or (1.02 * c < cost and q >= quality) for c, q in points)
+        for cost, quality in points
     ]

@@ -1,5 +1,6 @@
 """Summaries shown to people: tables in the terminal, and one self-contained page."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,12 +30,16 @@ def write_plots(summaries: Sequence[dict[str, Any]], folder: Path) -> None:
 
 
 def _printable(text: str) -> Text:
-    """Neither Rich markup nor a terminal escape in a name or an error takes effect."""
+    """Neither Rich markup nor a terminal escape in a name or an error takes effect, and any terminal can show it."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    text = text.encode(encoding, errors="replace").decode(encoding)
     return Text("".join(character if character.isprintable() else " " for character in text))
 
 
 def _print_table(table: tables.Table, console: Console) -> None:
-    shown = rich.table.Table(title=_printable(table.title), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    shown = rich.table.Table(
+        title=_printable(table.title), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0)
+    )
     for number, name in enumerate(table.header):
         shown.add_column(_printable(name), justify="right" if number else "left", overflow="fold")
     for row in table.rows:
@@ -42,9 +47,9 @@ def _print_table(table: tables.Table, console: Console) -> None:
     console.print(shown)
 
 
-def print_summary(summary: dict[str, Any], console: Console | None = None) -> None:
+def print_summary(summary: dict[str, Any]) -> None:
     """The main tables. Brackets are 95% intervals, and a star marks the Pareto front."""
-    console = console or Console()
+    console = Console()
     if not console.is_terminal and not console.is_jupyter:
         console = Console(file=console.file, width=200)  # A log has no width to wrap at.
     console.print(_printable(f"{summary['model']} on {summary['dataset']}: {tables.headline(summary)}"), style="bold")
@@ -57,6 +62,6 @@ def print_summary(summary: dict[str, Any], console: Console | None = None) -> No
     if summary["errors"]:
         errors = tables.errors(summary)
         _print_table(tables.Table(errors.title, errors.header, errors.rows[:10]), console)
-    console.print("Brackets: 95% intervals over contexts. ★: on the Pareto front.", style="dim", highlight=False)
+    console.print(_printable("Brackets: 95% intervals over contexts. ★: on the Pareto front."), style="dim")
     for warning in tables.warnings(summary):
         console.print(_printable(warning), style="yellow")

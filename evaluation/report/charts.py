@@ -75,7 +75,7 @@ def against_memory(results: Sequence[Figures], measure: str, title: str) -> str 
 
     points = [(result["memory_share"], sign * result[measure]["mean"]) for result in placed]
     front = sorted(point for point, best in zip(points, pareto_front(points), strict=True) if best)
-    halo = {
+    halo: dict[str, Any] = {
         "fill": "none",
         "stroke": "#d0d4d9",
         "stroke_width": 9,
@@ -88,15 +88,15 @@ def against_memory(results: Sequence[Figures], measure: str, title: str) -> str 
         colour = _COLOURS[(number - 1) % len(_COLOURS)] if number else _INK
         shape = _SHAPES[(number + (number - 1) // len(_COLOURS)) % len(_SHAPES) if number else 0]
         own = sorted((result for result in placed if result["press"] == press), key=lambda r: r["memory_share"])
+        # Presses at one ratio share an x. A few pixels aside keeps their marks and intervals apart.
+        aside = (number - len(presses) / 2) * min(4.0, 16 / len(presses)) * bool(number)
         if len(own) > 1:
-            line = _path([(x(result["memory_share"]), y(result[measure]["mean"])) for result in own])
+            line = _path([(x(result["memory_share"]) + aside, y(result[measure]["mean"])) for result in own])
             _add(svg, "path", d=line, fill="none", stroke=colour, stroke_width=2)
         for result in own:
-            value, across = result[measure], x(result["memory_share"])
+            value, across = result[measure], x(result["memory_share"]) + aside
             if value["low"] is not None:
-                # Presses at one ratio share an x. A small offset keeps their intervals apart.
-                beside = across + (number - len(presses) / 2) * min(2.0, 14 / len(presses)) * bool(number)
-                whisker = _path([(beside, y(value["low"])), (beside, y(value["high"]))])
+                whisker = _path([(across, y(value["low"])), (across, y(value["high"]))])
                 _add(svg, "path", d=whisker, stroke=colour, stroke_width=1.5, opacity="0.45")
             mark = _add(svg, "path", d=_path([(across, y(value["mean"]))]) + shape, fill=colour, stroke="white")
             _add(mark, "title", f"{variant_name(result)}: {ranged(value, '.1f' if scale > 1 else '.3f', scale)}")

@@ -54,7 +54,7 @@ def results(summary: Figures, *, brief: bool = False) -> Table:
         "Score": lambda r: ranged(r["score"]),
         "Δ no_press": lambda r: NONE if r["press"] == "no_press" else ranged(r["difference"], "+.1f"),
         "KL": lambda r: ranged(r["kl"], ".3f", 1),
-        "Top-1 %": lambda r: ranged(r["top1"]),
+        "Top-1 %": lambda r: number(r["top1"] and r["top1"]["mean"], scale=100) if brief else ranged(r["top1"]),
         "Failed": lambda r: str(r["failed"] or ""),
     }
     more: Columns = {
@@ -159,9 +159,8 @@ def errors(summary: Figures) -> Table:
 
 def headline(summary: Figures) -> str:
     first = summary["results"][0]
-    return (
-        f"{first['samples']} samples on {first['contexts']} contexts of {number(first['context_tokens'], '.0f')} tokens"
-    )
+    tokens = number(first["context_tokens"], ".0f")
+    return f"{first['samples']} samples on {first['contexts']} contexts of about {tokens} tokens"
 
 
 def warnings(summary: Figures) -> list[str]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -56,9 +56,20 @@ def _check_tasks(config: EvalConfig, known: Sequence[str]) -> None:
             raise ValueError(f"{config.dataset} has no task {task!r}. Choose from: {', '.join(known)}.")
 
 
+def _spread(samples: list[Sample], most: int) -> list[Sample]:
+    """At most `most` questions of each context, evenly spaced, since the first ones tend to ask about its start."""
+    asked = defaultdict(list)
+    for index, sample in enumerate(samples):
+        asked[sample.context].append(index)
+    kept = [part[len(part) // 2] for own in asked.values() for part in np.array_split(own, min(most, len(own)))]
+    return [samples[index] for index in sorted(kept)]
+
+
 def _select(samples: list[Sample], config: EvalConfig) -> list[Sample]:
     _check_tasks(config, list(dict.fromkeys(sample.task for sample in samples)))
     samples = [sample for sample in samples if not config.tasks or sample.task in config.tasks]
+    if config.questions_per_context:
+        samples = _spread(samples, config.questions_per_context)
     if config.fraction < 1:  # The rows that pandas' `sample(frac, random_state=seed)` picks, as in kvpress.
         chosen = np.random.RandomState(config.seed).permutation(len(samples))[: round(config.fraction * len(samples))]
         samples = [samples[index] for index in sorted(chosen)]

@@ -8,6 +8,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -134,9 +135,10 @@ def _text(row: Row, key: str) -> str:
 def _token_limit(cell: Any) -> int:
     if cell is None or not str(cell).strip():
         return DEFAULT_MAX_NEW_TOKENS
-    if not re.fullmatch(r"0*[1-9]\d*(\.0)?", str(cell).strip()):
-        raise ValueError(f"max_new_tokens must be a whole number above 0, not {cell!r}")
-    return int(float(cell))
+    with suppress(ValueError, TypeError):
+        if (limit := float(cell)).is_integer() and limit > 0:
+            return int(limit)
+    raise ValueError(f"max_new_tokens must be a whole number above 0, not {cell!r}")
 
 
 def read_samples(path: Path, *, need_answers: bool = True) -> list[Sample]:

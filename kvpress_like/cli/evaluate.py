@@ -7,8 +7,14 @@ import typer
 
 from . import common
 
-Text, Number, Whole, Switch = str | None, float | None, int | None, bool | None
-Texts, Numbers, Wholes = list[str] | None, list[float] | None, list[int] | None
+Text = str | None
+Texts = list[str] | None
+Number = float | None
+Numbers = list[float] | None
+Whole = int | None
+Wholes = list[int] | None
+Switch = bool | None
+
 DATA, SWEEP, ASK, MEASURE, RUN = "Data", "Presses", "Answers", "Measures", "Running"
 _ALSO_KVPRESS = ("--data-dir", "--max-new-tokens", "--max-context-length", "--query-aware")
 
@@ -42,6 +48,9 @@ def evaluate(
     tasks: Annotated[Texts, _flag(DATA, "--task", "Only this task. Repeatable.")] = None,
     limit: Annotated[Whole, _flag(DATA, "--limit", "At most this many samples, from each task in turn.")] = None,
     samples_per_task: Annotated[Whole, _flag(DATA, "--samples-per-task", "At most this many a task.")] = None,
+    questions_per_context: Annotated[
+        Whole, _flag(DATA, "--questions-per-context", "At most this many on one context, evenly spread.")
+    ] = None,
     fraction: Annotated[Number, _flag(DATA, "--fraction", "A random share of the rows.")] = None,
     context_lengths: Annotated[Wholes, _flag(DATA, "--context-length", "For RULER and the needle. Repeatable.")] = None,
     needle_depths: Annotated[Numbers, _flag(DATA, "--needle-depth", "A percentage. Repeatable.")] = None,

@@ -166,6 +166,7 @@ def test_selection_truncation_and_answered_twins(tmp_path):
     frame.to_json(path, orient="records", lines=True)
     picked = load(dataset=path, fraction=0.3, seed=5)
     assert [sample.answer[0] for sample in picked] == sorted(frame.sample(frac=0.3, random_state=5).answer)
+    assert [sample.answer[0] for sample in load(dataset=path, questions_per_context=2)] == ["c", "h"]
     samples = load(dataset=path, limit=4, answered=0.5, max_context_length=2, truncate="middle")
     assert [sample.answer_prefix for sample in samples] == ["", "a.", "", "", "c.", ""]
     assert samples[0].context == "aaaa dddd"

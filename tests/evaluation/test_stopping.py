@@ -80,3 +80,4 @@ def test_tasks_count_equally_and_rows_by_their_weight():
 
 def test_pareto_front():
     assert pareto_front([(1, 0.9), (0.5, 0.9), (0.5, 0.4), (0.2, 0.3)]) == [False, True, False, True]
+    assert pareto_front([(0.251, 0.2), (0.252, 0.9), (0.253, 0.9)]) == [False, True, True]
