@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -126,6 +126,11 @@ class Layer:
         return self.new
 
     @property
+    def n_seen(self) -> int:
+        """How many tokens the model has read so far, evicted or not."""
+        return int(self.tokens.positions[-1]) + 1
+
+    @property
     def even(self) -> bool:
         return len(set(self.lengths)) == 1
 
@@ -164,6 +169,33 @@ class Layer:
         index = mask.byte().argsort(dim=1, descending=True, stable=True)[:, : max(lengths)]
         return self._indexed((torch.arange(len(lengths), device=index.device)[:, None], index), lengths)
 
+    def take(self, index: Tensor) -> Layer:
+        """Of even heads, the entries at `index` [H, n], which ascends."""
+        return self._indexed(
+            (torch.arange(len(index), device=index.device)[:, None], index), (index.shape[1],) * len(index)
+        )
+
+    def part(self, start: int, stop: int) -> Layer:
+        """Of even heads, the entries `start` to `stop` as a context of their own. Presses share its memo too."""
+
+        def cut() -> Layer:
+            length = len(range(self.width)[start:stop])
+            part = self._indexed((slice(None), slice(start, stop)), (length,) * len(self.lengths)).narrowed()
+            part.memo.clock = self.memo.clock
+            return part
+
+        return self.memo.get((Layer.part, start, stop), cut)
+
+    def narrowed(self) -> Layer:
+        """With only the tokens whose entries it holds. If none of those is at hand, the latest tokens stand in."""
+        if self.new is None:
+            return self
+        own = torch.isin(self.new.positions, self.positions[self.present]).nonzero()[:, 0]
+        if len(own) in (0, len(self.new)):
+            return self
+        first, last = int(own[0]), int(own[-1])
+        return replace(self, new=self.new[slice(first, last + 1) if last - first < len(own) else own])
+
     def marked(self, **marks: Tensor) -> Layer:
         return replace(self, marks={**self.marks, **marks})
 
@@ -179,6 +211,12 @@ class Layer:
             head = self._indexed((slice(h, h + 1), slice(length)), (length,))
             new = None if self.new is None else replace(self.new, queries=self.new.queries[h : h + 1])
             yield replace(head, new=new, first_head=self.first_head + h)
+
+    def by_head(self, choose: Callable[[Layer], Tensor]) -> Tensor:
+        """A mask [H, N] from a function that needs even heads. Uneven ones are given to it one by one."""
+        if self.even:
+            return choose(self)
+        return pad_sequence([choose(head)[0] for head in self.split_heads()], batch_first=True)
 
     def _indexed(self, index: tuple[Any, Any], lengths: tuple[int, ...]) -> Layer:
         return replace(
@@ -225,5 +263,6 @@ class Layer:
         seed = self.seed if seed is None else seed
         if seed is None:
             return None
-        stream = random.Random(f"{seed} {self.site.index} {self.first_head} {self.next_position}")
+        last = self.positions[0, -1:].tolist()
+        stream = random.Random(f"{seed} {self.site.index} {self.first_head} {self.next_position} {last}")
         return torch.Generator(self.keys.device).manual_seed(stream.getrandbits(63))

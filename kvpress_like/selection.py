@@ -43,3 +43,8 @@ def share_out(scores: Sequence[Tensor], total: int) -> list[list[int]]:
 def best_overall(scores: Sequence[Tensor], total: int) -> list[Tensor]:
     """Masks of the `total` highest scores over all the given layers and their heads."""
     return [best(layer, counts) for layer, counts in zip(scores, share_out(scores, total), strict=True)]
+
+
+def descending(scores: Tensor) -> Tensor:
+    """The indices of scores [..., N] from highest to lowest. Ties go to the newest."""
+    return scores.shape[-1] - 1 - scores.flip(-1).argsort(dim=-1, descending=True, stable=True)

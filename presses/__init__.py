@@ -1,30 +1,76 @@
 """The compression methods, by family. docs/presses.md compares them."""
 
+from kvpress_like.compat.aliases import alias_modules
 from kvpress_like.press import BasePress, ScorerPress
 
 from .budgets.adakv import AdaKVPress
+from .budgets.critical import CriticalAdaKVPress, CriticalKVPress
+from .budgets.dms import DMSPress
+from .budgets.layers import PerLayerCompressionPress, SimLayerKVPress
+from .budgets.pyramid import PyramidKVPress
+from .decoding.cam import CAMPress
+from .decoding.periodic import CompressionRatioDecodingPress, DecodingPress
+from .decoding.phases import PrefillDecodingPress
+from .reconstruction.kvcompose import KVComposePress
 from .reconstruction.kvgrad import KVgradPress
 from .reconstruction.kvzip import KVzipPress
 from .registry import make_press
+from .rewriting.merging import MergingPress
 from .rewriting.rerotation import KeyRerotationPress
-from .scorers.attention import SnapKVPress, TOVAPress
+from .rewriting.think import ThinKPress
+from .scorers.attention import ObservedAttentionPress, SnapKVPress, TOVAPress
 from .scorers.baselines import RandomPress, StreamingLLMPress
-from .scorers.expected import ExpectedAttentionPress
+from .scorers.compactor import CompactorPress, LeverageScorePress, NonCausalAttnPress
+from .scorers.cur import CURPress
+from .scorers.expected import CapPress, ExpectedAttentionPress
 from .scorers.keys import KeyDiffPress, KnormPress
+from .scorers.lagkv import LagKVPress
+from .wrappers.chunkkv import ChunkKVPress, EntropyGatedChunkKVPress
+from .wrappers.composed import ComposedPress
+from .wrappers.finch import FinchPress
+from .wrappers.parts import BlockPress, ChunkPress
 
 __all__ = [
     "AdaKVPress",
     "BasePress",
+    "BlockPress",
+    "CAMPress",
+    "CURPress",
+    "CapPress",
+    "ChunkKVPress",
+    "ChunkPress",
+    "CompactorPress",
+    "ComposedPress",
+    "CompressionRatioDecodingPress",
+    "CriticalAdaKVPress",
+    "CriticalKVPress",
+    "DMSPress",
+    "DecodingPress",
+    "EntropyGatedChunkKVPress",
     "ExpectedAttentionPress",
+    "FinchPress",
+    "KVComposePress",
     "KVgradPress",
     "KVzipPress",
     "KeyDiffPress",
     "KeyRerotationPress",
     "KnormPress",
+    "LagKVPress",
+    "LeverageScorePress",
+    "MergingPress",
+    "NonCausalAttnPress",
+    "ObservedAttentionPress",
+    "PerLayerCompressionPress",
+    "PrefillDecodingPress",
+    "PyramidKVPress",
     "RandomPress",
     "ScorerPress",
+    "SimLayerKVPress",
     "SnapKVPress",
     "StreamingLLMPress",
     "TOVAPress",
+    "ThinKPress",
     "make_press",
 ]
+
+alias_modules(__name__)

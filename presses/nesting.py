@@ -8,6 +8,7 @@ from typing import Any
 from kvpress_like.checks import check_type
 from kvpress_like.layer import Layer
 from kvpress_like.press import BasePress, Needs, ScorerPress, WrapperPress
+from kvpress_like.ratio import ExactRatio
 
 HABITS = {
     Needs.CONTEXT: "it ranks all layers at once, after the prefill",
@@ -22,6 +23,11 @@ def check_inner(owner: BasePress, press: Any, refused: Needs = Needs.NOTHING) ->
     for need, habit in HABITS.items():
         if press.needs & refused & need:
             raise ValueError(f"{type(owner).__name__} cannot hold {type(press).__name__}: {habit}")
+
+
+def budget_of(ratio: float) -> int | None:
+    """The mean entries a head that a ratio stands for, if the engine made it from a budget."""
+    return ratio.target if isinstance(ratio, ExactRatio) else None
 
 
 def survivors(press: BasePress, layer: Layer) -> Layer:

@@ -1,5 +1,6 @@
-"""Presses by name. The names are those of kvpress's evaluation."""
+"""Presses by name: those of kvpress's evaluation, and one for each class that it leaves out."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
@@ -8,23 +9,82 @@ from kvpress_like.checks import suggest
 from kvpress_like.press import BasePress
 
 from .budgets.adakv import AdaKVPress
+from .budgets.critical import CriticalAdaKVPress, CriticalKVPress
+from .budgets.layers import SimLayerKVPress
+from .budgets.pyramid import PyramidKVPress
+from .decoding.cam import CAMPress
+from .decoding.periodic import CompressionRatioDecodingPress, DecodingPress
+from .decoding.phases import PrefillDecodingPress
+from .reconstruction.kvcompose import KVComposePress
+from .reconstruction.kvgrad import KVgradPress
 from .reconstruction.kvzip import KVzipPress
-from .scorers.attention import SnapKVPress, TOVAPress
+from .rewriting.merging import MergingPress
+from .rewriting.rerotation import KeyRerotationPress
+from .rewriting.think import ThinKPress
+from .scorers.attention import ObservedAttentionPress, SnapKVPress, TOVAPress
 from .scorers.baselines import RandomPress, StreamingLLMPress
-from .scorers.expected import ExpectedAttentionPress
+from .scorers.compactor import CompactorPress, LeverageScorePress, NonCausalAttnPress
+from .scorers.cur import CURPress
+from .scorers.expected import CapPress, ExpectedAttentionPress
 from .scorers.keys import KeyDiffPress, KnormPress
+from .scorers.lagkv import LagKVPress
+from .wrappers.chunkkv import ChunkKVPress, EntropyGatedChunkKVPress
+from .wrappers.composed import ComposedPress
+from .wrappers.finch import FinchPress
+from .wrappers.parts import BlockPress, ChunkPress
 
 PRESSES: dict[str, Callable[[], BasePress | None]] = {
+    "adakv_compactor": lambda: AdaKVPress(CompactorPress()),
     "adakv_snapkv": lambda: AdaKVPress(SnapKVPress()),
+    "block_keydiff": lambda: BlockPress(KeyDiffPress()),
+    "cam_adakv_snapkv": lambda: CAMPress(AdaKVPress(SnapKVPress())),
+    "cam_knorm": lambda: CAMPress(KnormPress()),
+    "cam_streaming_llm": lambda: CAMPress(StreamingLLMPress()),
+    "cam_tova": lambda: CAMPress(TOVAPress()),
+    "cap": CapPress,
+    "chunk_keydiff": lambda: ChunkPress(KeyDiffPress()),
+    "chunkkv": lambda: ChunkKVPress(SnapKVPress()),
+    "compactor": CompactorPress,
+    "critical_adakv_expected_attention": lambda: CriticalAdaKVPress(ExpectedAttentionPress(use_vnorm=False)),
+    "critical_adakv_snapkv": lambda: CriticalAdaKVPress(SnapKVPress()),
+    "critical_expected_attention": lambda: CriticalKVPress(ExpectedAttentionPress(use_vnorm=False)),
+    "critical_snapkv": lambda: CriticalKVPress(SnapKVPress()),
+    "cur": CURPress,
+    "decoding_adakv_expected_attention_e2": lambda: DecodingPress(AdaKVPress(ExpectedAttentionPress(epsilon=1e-2))),
+    "decoding_adakv_snapkv": lambda: DecodingPress(AdaKVPress(SnapKVPress())),
+    "decoding_keydiff": lambda: DecodingPress(KeyDiffPress()),
+    "decoding_knorm": lambda: DecodingPress(KnormPress()),
+    "decoding_ratio_keydiff": lambda: CompressionRatioDecodingPress(KeyDiffPress()),
+    "decoding_streaming_llm": lambda: DecodingPress(StreamingLLMPress()),
+    "decoding_tova": lambda: DecodingPress(TOVAPress()),
+    "entropy_gated_chunkkv": lambda: EntropyGatedChunkKVPress(SnapKVPress()),
     "expected_attention": lambda: AdaKVPress(ExpectedAttentionPress(epsilon=1e-2)),
+    "finch": FinchPress,
     "keydiff": KeyDiffPress,
     "knorm": KnormPress,
+    "kvcompose": KVComposePress,
+    "kvcompose_unstructured": lambda: KVComposePress(structured=False),
+    "kvgrad": KVgradPress,
     "kvzip": KVzipPress,
     "kvzip_plus": lambda: KVzipPress(kvzip_plus_normalization=True),
+    "lagkv": LagKVPress,
+    "leverage_score": LeverageScorePress,
+    "merging_expected_attention": lambda: MergingPress(ExpectedAttentionPress(epsilon=1e-2)),
+    "merging_knorm": lambda: MergingPress(KnormPress()),
+    "merging_snapkv": lambda: MergingPress(SnapKVPress()),
     "no_press": lambda: None,
+    "non_causal_attention": NonCausalAttnPress,
+    "observed_attention": ObservedAttentionPress,
+    "prefill_decoding_keydiff": lambda: PrefillDecodingPress(KeyDiffPress(), DecodingPress(KeyDiffPress())),
+    "pyramidkv": PyramidKVPress,
     "random": RandomPress,
+    "rerotation_snapkv": lambda: KeyRerotationPress(SnapKVPress()),
+    "rerotation_streaming_llm": lambda: KeyRerotationPress(StreamingLLMPress()),
+    "simlayerkv": SimLayerKVPress,
+    "snap_think": lambda: ComposedPress([SnapKVPress(), ThinKPress()]),
     "snapkv": SnapKVPress,
     "streaming_llm": StreamingLLMPress,
+    "think": ThinKPress,
     "tova": TOVAPress,
 }
 
@@ -51,9 +111,34 @@ def make_press(name: str, compression_ratio: float | None = None, **options: Any
             raise ValueError(f"the press {name!r} has no option {option!r}{suggest(option, owners)}")
         setattr(owners[option], option, value)
     if compression_ratio is not None:
+        if not press.has_ratio:
+            own = ", ".join(
+                f.name for f in fields(press) if f.init and not isinstance(getattr(press, f.name), BasePress)
+            )
+            raise ValueError(f"the press {name!r} takes no ratio; its options are {own}")
         press = press.with_ratio(compression_ratio)
     press.validate_all()
     return press
+
+
+def describe(name: str) -> str:
+    """One line: what the name builds, and the first sentence of that class's documentation."""
+    press = PRESSES[canonical_name(name)]()
+    if press is None:
+        return "The full cache."
+    summary = (inspect.getdoc(press) or "").partition("\n")[0].partition(". ")[0].removesuffix(".")
+    return f"{_spelled(press)}: {summary}."
+
+
+def _spelled(value: Any) -> str:
+    """A press as a short call, with only the arguments that differ from the defaults."""
+    if isinstance(value, list):
+        return ", ".join(map(_spelled, value))
+    if not isinstance(value, BasePress):
+        return repr(value)
+    given = [(f.name, item) for f in fields(value) if f.init and (item := getattr(value, f.name)) != f.default]
+    arguments = [_spelled(item) if isinstance(item, BasePress | list) else f"{key}={item!r}" for key, item in given]
+    return type(value).__name__.removesuffix("Press") + (f"({', '.join(arguments)})" if arguments else "")
 
 
 def _family(press: BasePress) -> list[BasePress]:

@@ -29,8 +29,10 @@ class AdaKVPress(WrapperPress):
         secured = scores.masked_fill(best(scores, safe) & layer.present, torch.inf)
         return share_out([secured], kept * len(scores))[0], safe
 
-    def press_layer(self, layer: Layer) -> Layer:
-        if self.compression_ratio == 0:
-            return layer
+    def choose(self, layer: Layer) -> Tensor:
+        """A mask [H, N] of what stays."""
         scores = self.press.scores(layer)
-        return layer.keep(best(scores, self.head_budgets(layer, scores)[0]))
+        return best(scores, self.head_budgets(layer, scores)[0])
+
+    def press_layer(self, layer: Layer) -> Layer:
+        return layer.keep(self.choose(layer)) if self.compression_ratio else layer

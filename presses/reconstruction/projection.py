@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from kvpress_like.attention.partial import BLOCK_ELEMENTS
 from kvpress_like.layer import Site
 
 OUTPUT_NAMES = ("o_proj", "out_proj", "dense", "c_proj")
@@ -34,3 +35,11 @@ def projected_norms(site: Site, values: Tensor) -> Tensor:
     """‖W_O v‖ for values [H, N, dv] and each query head: [H, G, N]. The Gram matrix spares the D-wide products."""
     blocks, values = output_blocks(site, values), values.float()[:, None]
     return (values @ (blocks @ blocks.mT) * values).sum(-1).clamp(min=0).sqrt()
+
+
+def projected_l1_norms(site: Site, values: Tensor, heads: slice) -> Tensor:
+    """‖W_O v‖₁ for the values [H, N, dv] of these KV heads, averaged over their query heads: [H, N]."""
+    blocks = output_blocks(site, values)[heads].to(values.dtype)
+    step = max(1, BLOCK_ELEMENTS[values.is_cpu] // blocks[:, :, 0].numel())
+    norms = [(part[:, None] @ blocks).abs().sum(-1, dtype=torch.float32) for part in values.split(step, 1)]
+    return torch.cat(norms, 2).mean(1)

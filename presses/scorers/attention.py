@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn.functional import avg_pool1d
 
 from kvpress_like.checks import check_int
 from kvpress_like.layer import Layer, Tokens
 from kvpress_like.press import Needs, ScorerPress
 from kvpress_like.selection import protect
+
+from ..pooling import Pool
 
 
 def attention_received(layer: Layer, tokens: Tokens) -> Tensor:
@@ -46,6 +49,19 @@ class SnapKVPress(ScorerPress):
         scores = attention_received(layer, window)[:, : layer.width - protected] / len(window)
         return protect(smooth(scores, self.kernel_size), last=protected)
 
+    @staticmethod
+    def compute_window_attention(
+        module: nn.Module,
+        hidden_states: Tensor,
+        keys: Tensor,
+        window_size: int,
+        position_embeddings: tuple[Tensor, Tensor],
+    ) -> Tensor:
+        """kvpress's helper: the last W tokens' attention to the entries before them, [B, H·G, W, N − W]."""
+        from kvpress_like.compat.helpers import window_attention
+
+        return window_attention(module, hidden_states, keys, window_size, position_embeddings)
+
 
 @dataclass
 class TOVAPress(ScorerPress):
@@ -54,5 +70,17 @@ class TOVAPress(ScorerPress):
     own_needs = Needs.LAYERS | Needs.QUERIES
 
     def score_layer(self, layer: Layer) -> Tensor:
-        scores = attention_received(layer, layer.tokens[-1:])[:, :-1]
-        return protect(scores.mean(0).expand_as(scores), last=1)
+        scores = Pool(layer).shared(attention_received(layer, layer.tokens[-1:]))
+        return protect(scores[:, :-1], last=1)
+
+
+@dataclass
+class ObservedAttentionPress(ScorerPress):
+    """Keeps what got the most attention, on average, from the tokens that could see it. After H2O, arXiv 2306.14048."""
+
+    own_needs = Needs.LAYERS | Needs.QUERIES
+
+    def score_layer(self, layer: Layer) -> Tensor:
+        tokens = layer.tokens
+        viewers = len(tokens) - torch.searchsorted(tokens.positions, layer.positions.contiguous())
+        return attention_received(layer, tokens) / viewers.clamp(min=1)

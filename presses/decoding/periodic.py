@@ -1,0 +1,96 @@
+"""Cutting the cache back to a target every so many steps."""
+
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from kvpress_like.checks import check_int
+from kvpress_like.layer import Layer, Tokens
+from kvpress_like.press import BasePress, Needs, check_ratio
+from kvpress_like.ratio import n_kept, ratio_for
+
+from ..nesting import check_inner, survivors
+
+
+@dataclass
+class DecodingPress(BasePress):
+    """Every `compression_interval` steps of an answer, presses the whole cache down to `target_size` entries a head.
+
+    A step is one model call, so the question is one step. The prefill is left alone.
+    """
+
+    base_press: BasePress
+    compression_interval: int = 512
+    target_size: int = 2048
+    hidden_states_buffer_size: int = 256
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if ratio := getattr(self.base_press, "compression_ratio", 0):
+            warnings.warn(f"{type(self).__name__} ignores its base press's compression_ratio ({ratio})", stacklevel=3)
+
+    def validate(self) -> None:
+        base = self.base_press
+        check_inner(self, base, Needs.CONTEXT | Needs.STEPS | Needs.NEW_POSITIONS)
+        if not base.has_ratio or not base.chunkable:
+            reason = "it needs a whole prefill" if base.has_ratio else "it has no ratio to set"
+            raise ValueError(f"{type(self).__name__} cannot hold {type(base).__name__}: {reason}")
+        check_int("compression_interval", self.compression_interval, 1)
+        check_int("target_size", self.target_size, 1)
+        check_int("hidden_states_buffer_size", self.hidden_states_buffer_size)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs.STEPS | super().needs & Needs.HOOK
+
+    @property
+    def chunkable(self) -> bool:
+        return True
+
+    def reset(self) -> None:
+        """There is nothing to clear: each answer has counters and a buffer of its own."""
+
+    def target(self, layer: Layer) -> int:
+        """The mean entries a head that are to stay."""
+        return self.target_size
+
+    def is_due(self, layer: Layer, steps: int) -> bool:
+        return steps >= self.compression_interval or len(layer.tokens) >= self.target(layer)
+
+    def apply(self, layer: Layer) -> Layer:
+        return layer
+
+    def press_layer(self, layer: Layer) -> Layer:
+        return survivors(self.base_press.with_ratio(ratio_for(layer.length, self.target(layer))), layer)
+
+    def press_step(self, layer: Layer, state: dict[str, Any]) -> Layer:
+        steps = state["steps"] = state.get("steps", 0) + 1
+        buffer: list[Tokens] = state.setdefault("buffer", [])
+        if not self.is_due(layer, steps):
+            if super().needs & Needs.QUERIES:
+                buffer.append(Tokens.join([layer.tokens]))  # a copy, since a view would hold the whole batch's
+                del buffer[: max(0, len(buffer) - self.hidden_states_buffer_size)]
+            return layer
+        state.clear()
+        if layer.length <= self.target(layer):
+            return layer
+        return replace(self.evict(replace(layer, new=Tokens.join([*buffer, layer.tokens])), steps), new=layer.new)
+
+    def evict(self, layer: Layer, steps: int) -> Layer:
+        """Press a layer that is over its target. Its tokens are the buffer's."""
+        return super().apply(layer)
+
+
+@dataclass
+class CompressionRatioDecodingPress(DecodingPress):
+    """DecodingPress with a target that grows: a fixed share of all the tokens read so far."""
+
+    target_size: int = field(default=1, init=False, repr=False)
+    target_compression_ratio: float = 0.5
+
+    def validate(self) -> None:
+        super().validate()
+        check_ratio(self.target_compression_ratio, "target_compression_ratio")
+
+    def target(self, layer: Layer) -> int:
+        return n_kept(layer.n_seen, self.target_compression_ratio)

@@ -1,0 +1,79 @@
+"""Presses that show their scorer a part of the context at a time."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from kvpress_like.checks import check_int
+from kvpress_like.layer import Layer
+from kvpress_like.press import Needs, WrapperPress
+from kvpress_like.ratio import ExactRatio, n_kept
+from kvpress_like.selection import best
+
+
+def chunk_budgets(length: int, size: int, ratio: float) -> list[tuple[int, int, int]]:
+    """(start, stop, how many stay) for consecutive chunks. Under a budget, the counts add up to it."""
+    spans = list(pairwise([*range(0, length, size), length]))
+    if not isinstance(ratio, ExactRatio):
+        return [(start, stop, n_kept(stop - start, ratio)) for start, stop in spans]
+    total = n_kept(length, ratio)
+    return [(start, stop, total * stop // length - total * start // length) for start, stop in spans]
+
+
+@dataclass
+class BlockPress(WrapperPress):
+    """Takes the context in blocks, and after each keeps the best of the block and the survivors. arXiv 2504.15364."""
+
+    block_size: int = 128
+
+    def validate(self) -> None:
+        super().validate()
+        check_int("block_size", self.block_size, 1)
+
+    def press_layer(self, layer: Layer) -> Layer:
+        if self.compression_ratio == 0:
+            return layer
+        count = n_kept(layer.length, self.compression_ratio)
+        # The heads come to hold different tokens, so a scorer that reads the tokens is given one head at a time.
+        groups = [layer] if layer.even and not self.press.needs & Needs.QUERIES else list(layer.split_heads())
+        mask = torch.zeros_like(layer.present)
+        for group, rows in zip(groups, mask.chunk(len(groups)), strict=True):
+            rows.scatter_(1, self._survivors(group, count), True)
+        return layer.keep(mask)
+
+    def _survivors(self, layer: Layer, count: int) -> Tensor:
+        """Their indices, [H, count]."""
+        everything = torch.arange(layer.width, device=layer.keys.device).expand_as(layer.positions)
+        held = everything[:, :count]
+        for start in range(count, layer.width, self.block_size):
+            held = torch.cat([held, everything[:, start : start + self.block_size]], 1)
+            part = layer.take(held)
+            scores = self.press.scores(part.narrowed() if self.press.needs & Needs.QUERIES else part)
+            held = held[best(scores, count)].view(len(held), count)
+        return held
+
+
+@dataclass
+class ChunkPress(WrapperPress):
+    """Presses each chunk as a context of its own, so that every part keeps its share. doi 10.1162/tacl_a_00716."""
+
+    chunk_length: int = 1024
+
+    def validate(self) -> None:
+        super().validate()
+        check_int("chunk_length", self.chunk_length, 1)
+
+    @property
+    def chunkable(self) -> bool:
+        return False  # early chunks would be thinned again and again, which is what this press is there to prevent
+
+    def press_layer(self, layer: Layer) -> Layer:
+        return layer.keep(layer.by_head(self._choose)) if self.compression_ratio else layer
+
+    def _choose(self, layer: Layer) -> Tensor:
+        mask = torch.zeros_like(layer.present)
+        for start, stop, count in chunk_budgets(layer.width, self.chunk_length, self.compression_ratio):
+            mask[:, start:stop] = best(self.press.scores(layer.part(start, stop)), count)
+        return mask
