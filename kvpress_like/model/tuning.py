@@ -26,7 +26,7 @@ def _sliced(forward: Callable[..., Any], skippable: bool) -> Callable[..., Any]:
             return forward(*args, **kwargs)
         x = args[0]
         if skippable and current_pass().finished:
-            return forward(x[:, :1]).expand(-1, x.shape[1], -1)
+            return forward(x[:, :1]).repeat(1, x.shape[1], 1)
         step = SLICE[x.is_cpu]
         if x.shape[1] <= step or x.requires_grad:
             return forward(x)
