@@ -11,6 +11,13 @@ from .budgets.pyramid import PyramidKVPress
 from .decoding.cam import CAMPress
 from .decoding.periodic import CompressionRatioDecodingPress, DecodingPress
 from .decoding.phases import PrefillDecodingPress
+from .learned.duo import DuoAttentionPress
+from .learned.fastkvzip import FastKVzipPress
+from .learned.kvzap import KVzapConfig, KVzapModel, KVzapPress
+from .learned.lukv import LUKVPress
+from .learned.qfilter import QFilterPress
+from .learned.restorekv import RestoreKVPress
+from .learned.statistics import ExpectedAttentionStatsPress
 from .reconstruction.kvcompose import KVComposePress
 from .reconstruction.kvgrad import KVgradPress
 from .reconstruction.kvzip import KVzipPress
@@ -46,15 +53,22 @@ __all__ = [
     "CriticalKVPress",
     "DMSPress",
     "DecodingPress",
+    "DuoAttentionPress",
     "EntropyGatedChunkKVPress",
     "ExpectedAttentionPress",
+    "ExpectedAttentionStatsPress",
+    "FastKVzipPress",
     "FinchPress",
     "KVComposePress",
     "KVgradPress",
+    "KVzapConfig",
+    "KVzapModel",
+    "KVzapPress",
     "KVzipPress",
     "KeyDiffPress",
     "KeyRerotationPress",
     "KnormPress",
+    "LUKVPress",
     "LagKVPress",
     "LeverageScorePress",
     "MergingPress",
@@ -63,7 +77,9 @@ __all__ = [
     "PerLayerCompressionPress",
     "PrefillDecodingPress",
     "PyramidKVPress",
+    "QFilterPress",
     "RandomPress",
+    "RestoreKVPress",
     "ScorerPress",
     "SimLayerKVPress",
     "SnapKVPress",

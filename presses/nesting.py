@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from kvpress_like.checks import check_type
@@ -41,14 +41,19 @@ class Holder(BasePress):
     """Lets the presses inside it prepare for a context, in the order of its arguments."""
 
     def prepare(self, token_ids: Sequence[int]) -> tuple[BasePress, Sequence[int]]:
-        def prepared(value: Any) -> Any:
-            nonlocal token_ids
-            if isinstance(value, BasePress):
-                value, token_ids = value.prepare(token_ids)
-            return [prepared(item) for item in value] if isinstance(value, list | tuple) else value
+        ready: dict[int, BasePress] = {}
+        for inner in self.inner_presses():
+            own, token_ids = inner.prepare(token_ids)
+            if own is not inner:
+                ready[id(inner)] = own
+        if not ready:
+            return self, token_ids
+
+        def swapped(value: Any) -> Any:
+            return [*map(swapped, value)] if isinstance(value, list | tuple) else ready.get(id(value), value)
 
         press = copy.copy(self)
-        vars(press).update({field.name: prepared(getattr(self, field.name)) for field in fields(self) if field.init})
+        vars(press).update({name: swapped(value) for name, value in vars(self).items()})
         return press, token_ids
 
 

@@ -5,16 +5,24 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-from kvpress_like.checks import suggest
+from kvpress_like.checks import check_type, suggest
 from kvpress_like.press import BasePress
 
 from .budgets.adakv import AdaKVPress
 from .budgets.critical import CriticalAdaKVPress, CriticalKVPress
+from .budgets.dms import DMSPress
 from .budgets.layers import SimLayerKVPress
 from .budgets.pyramid import PyramidKVPress
 from .decoding.cam import CAMPress
 from .decoding.periodic import CompressionRatioDecodingPress, DecodingPress
 from .decoding.phases import PrefillDecodingPress
+from .learned.duo import DuoAttentionPress
+from .learned.fastkvzip import FastKVzipPress
+from .learned.kvzap import KVzapPress
+from .learned.lukv import LUKVPress
+from .learned.qfilter import QFilterPress
+from .learned.restorekv import RestoreKVPress
+from .learned.statistics import ExpectedAttentionStatsPress
 from .reconstruction.kvcompose import KVComposePress
 from .reconstruction.kvgrad import KVgradPress
 from .reconstruction.kvzip import KVzipPress
@@ -54,32 +62,46 @@ PRESSES: dict[str, Callable[[], BasePress | None]] = {
     "decoding_adakv_snapkv": lambda: DecodingPress(AdaKVPress(SnapKVPress())),
     "decoding_keydiff": lambda: DecodingPress(KeyDiffPress()),
     "decoding_knorm": lambda: DecodingPress(KnormPress()),
+    "decoding_qfilter": lambda: DecodingPress(QFilterPress()),
     "decoding_ratio_keydiff": lambda: CompressionRatioDecodingPress(KeyDiffPress()),
     "decoding_streaming_llm": lambda: DecodingPress(StreamingLLMPress()),
     "decoding_tova": lambda: DecodingPress(TOVAPress()),
+    "duo_attention": DuoAttentionPress,
+    "duo_attention_on_the_fly": lambda: DuoAttentionPress(on_the_fly_scoring=True),
     "entropy_gated_chunkkv": lambda: EntropyGatedChunkKVPress(SnapKVPress()),
     "expected_attention": lambda: AdaKVPress(ExpectedAttentionPress(epsilon=1e-2)),
+    "expected_attention_stats": ExpectedAttentionStatsPress,
+    "fastkvzip": FastKVzipPress,
     "finch": FinchPress,
     "keydiff": KeyDiffPress,
     "knorm": KnormPress,
     "kvcompose": KVComposePress,
     "kvcompose_unstructured": lambda: KVComposePress(structured=False),
     "kvgrad": KVgradPress,
+    "kvzap_linear": lambda: DMSPress(KVzapPress(model_type="linear"), threshold=-4),
+    "kvzap_mlp": lambda: DMSPress(KVzapPress(model_type="mlp"), threshold=-4),
+    "kvzap_mlp_head": lambda: KVzapPress(model_type="mlp"),
+    "kvzap_mlp_layer": lambda: AdaKVPress(KVzapPress(model_type="mlp")),
     "kvzip": KVzipPress,
     "kvzip_plus": lambda: KVzipPress(kvzip_plus_normalization=True),
     "lagkv": LagKVPress,
     "leverage_score": LeverageScorePress,
+    "lukv": LUKVPress,
     "merging_expected_attention": lambda: MergingPress(ExpectedAttentionPress(epsilon=1e-2)),
     "merging_knorm": lambda: MergingPress(KnormPress()),
+    "merging_kvzap_mlp": lambda: MergingPress(KVzapPress(model_type="mlp")),
     "merging_snapkv": lambda: MergingPress(SnapKVPress()),
     "no_press": lambda: None,
     "non_causal_attention": NonCausalAttnPress,
     "observed_attention": ObservedAttentionPress,
     "prefill_decoding_keydiff": lambda: PrefillDecodingPress(KeyDiffPress(), DecodingPress(KeyDiffPress())),
     "pyramidkv": PyramidKVPress,
+    "qfilter": QFilterPress,
     "random": RandomPress,
     "rerotation_snapkv": lambda: KeyRerotationPress(SnapKVPress()),
     "rerotation_streaming_llm": lambda: KeyRerotationPress(StreamingLLMPress()),
+    "RestoreKV": RestoreKVPress,
+    "RestoreKV_plus": lambda: RestoreKVPress(kvzip_plus_normalization=True),
     "simlayerkv": SimLayerKVPress,
     "snap_think": lambda: ComposedPress([SnapKVPress(), ThinKPress()]),
     "snapkv": SnapKVPress,
@@ -109,6 +131,8 @@ def make_press(name: str, compression_ratio: float | None = None, **options: Any
         owners = {field.name: one for one in reversed(_family(press)) for field in fields(one) if field.init}
         if option not in owners:
             raise ValueError(f"the press {name!r} has no option {option!r}{suggest(option, owners)}")
+        if isinstance(getattr(owners[option], option), bool):  # "no", from a command line, would count as true
+            check_type(option, value, bool, "True or False")
         setattr(owners[option], option, value)
     if compression_ratio is not None:
         if not press.has_ratio:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvpress_like.checks import check_number
+from kvpress_like.compat import adapter
 from kvpress_like.layer import Layer
 from kvpress_like.selection import best
 
@@ -47,8 +48,8 @@ class PyramidKVPress(SnapKVPress):
         mean = length * (1 - self.compression_ratio) if mean is None else mean
         if mean >= length:
             return layer
-        if self.get_layer_budget.__module__ != __name__:
-            count = self.get_layer_budget(site.module, layer.width)
+        if adapter.overridden(self, PyramidKVPress, "get_layer_budget"):
+            count = self.get_layer_budget(adapter.module_of(site), layer.width)
         else:
             count = self.layer_budget(site.rank, site.n_pressed, length, mean)
         return layer.keep(best(self.scores(layer), count))

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
 
+from kvpress_like.compat import adapter
 from kvpress_like.layer import Layer
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import Needs
@@ -39,9 +39,4 @@ class KeyRerotationPress(Rewriter):
         gapped = (i for i in kept.runner.pressed if min(kept.layers[i].lengths) < kept.layers[i].next_position)
         return kept.with_layers({i: close_gaps(kept.layer(i)).pack() for i in gapped})
 
-    @staticmethod
-    def rerotate_keys(module: nn.Module, indices: Tensor, keys: Tensor) -> Tensor:
-        """kvpress's helper: the keys [B, H, N, d] at `indices` [B, H, n], moved to positions 0 to n − 1."""
-        from kvpress_like.compat.helpers import rerotate_keys
-
-        return rerotate_keys(module, indices, keys)
+    rerotate_keys = staticmethod(adapter.rerotate_keys)

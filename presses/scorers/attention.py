@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
 from kvpress_like.checks import check_int
+from kvpress_like.compat import adapter
 from kvpress_like.layer import Layer, Tokens
 from kvpress_like.press import Needs, ScorerPress
 from kvpress_like.selection import protect
@@ -49,18 +50,7 @@ class SnapKVPress(ScorerPress):
         scores = attention_received(layer, window)[:, : layer.width - protected] / len(window)
         return protect(smooth(scores, self.kernel_size), last=protected)
 
-    @staticmethod
-    def compute_window_attention(
-        module: nn.Module,
-        hidden_states: Tensor,
-        keys: Tensor,
-        window_size: int,
-        position_embeddings: tuple[Tensor, Tensor],
-    ) -> Tensor:
-        """kvpress's helper: the last W tokens' attention to the entries before them, [B, H·G, W, N − W]."""
-        from kvpress_like.compat.helpers import window_attention
-
-        return window_attention(module, hidden_states, keys, window_size, position_embeddings)
+    compute_window_attention = staticmethod(adapter.window_attention)
 
 
 @dataclass
