@@ -6,7 +6,6 @@ import shlex
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import field
 from pathlib import Path
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
@@ -27,11 +26,6 @@ UNREADABLE = (OSError, ValueError, TypeError, LookupError, RuntimeError, EOFErro
 # Copies of a press get the very same tensors, which lets the ratios of a sweep share their scores.
 _remembered: WeakKeyDictionary[Any, dict[Hashable, tuple[Hashable, Any]]] = WeakKeyDictionary()
 _lock = threading.RLock()
-
-
-def loaded() -> Any:
-    """A dataclass field that the artefact fills."""
-    return field(default=None, init=False, repr=False, compare=False)
 
 
 def remember(model: Any, slot: Hashable, stamp: Hashable, compute: Callable[[], Any]) -> Any:

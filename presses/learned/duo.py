@@ -1,20 +1,19 @@
 """DuoAttention: retrieval heads keep everything, and streaming heads only the two ends."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from kvpress_like.checks import check_int, check_number
 from kvpress_like.layer import Layer
-from kvpress_like.press import BasePress
 
+from ..measured import MeasuredPress
 from .artefact import Artefact, short_name
-from .base import Learned, PathLike, loaded, shape_of
+from .base import Learned, PathLike, shape_of
 from .downloads import Unavailable, from_url
 from .shape import Shape
 
@@ -33,7 +32,7 @@ RENAMED = {"Llama-3.1-8B-Instruct": "Meta-Llama-3.1-8B-Instruct"}
 
 
 @dataclass
-class DuoAttentionPress(Learned, BasePress):
+class DuoAttentionPress(Learned, MeasuredPress):
     """The lowest-scoring heads of the model keep just their first and their newest tokens. arXiv 2410.10819.
 
     With `on_the_fly_scoring` the heads are scored by how far back their mean query looks: from BookSum on first use,
@@ -43,13 +42,12 @@ class DuoAttentionPress(Learned, BasePress):
     head_compression_ratio: float = 0.0
     on_the_fly_scoring: bool = False
     path: PathLike | None = None
-    head_scores: Tensor = loaded()
+    head_scores: Any = field(default=None, init=False, repr=False, compare=False)
     """[L, H], higher for retrieval heads."""
-    sink_size: int = loaded()
-    recent_size: int = loaded()
-    streaming_mask: Tensor = loaded()
+    sink_size: Any = field(default=None, init=False, repr=False, compare=False)
+    recent_size: Any = field(default=None, init=False, repr=False, compare=False)
+    streaming_mask: Any = field(default=None, init=False, repr=False, compare=False)
     """[L, H], true for streaming heads."""
-    compression_ratio_: float | None = loaded()
 
     holder = "head_scores"
     published_form = f"a folder with config.json and {TABLE}"
@@ -61,13 +59,6 @@ class DuoAttentionPress(Learned, BasePress):
     @property
     def kind(self) -> str:
         return "duo_attention_on_the_fly" if self.on_the_fly_scoring else "duo_attention"
-
-    @property
-    def compression_ratio(self) -> float:
-        """The fraction that the last run removed from the pressed layers."""
-        if self.compression_ratio_ is None:
-            raise ValueError("DuoAttentionPress's compression_ratio depends on the context, so is known after a run")
-        return self.compression_ratio_
 
     @property
     def chunkable(self) -> bool:
@@ -102,13 +93,13 @@ class DuoAttentionPress(Learned, BasePress):
         self.streaming_mask = mask
 
     def press_layer(self, layer: Layer) -> Layer:
-        streaming = self.streaming_mask[layer.site.index, layer.heads].to(layer.keys.device)
-        share = int(self.streaming_mask.sum()) / (layer.site.n_pressed * layer.site.n_heads)
-        self.compression_ratio_ = share * max(0.0, 1 - (self.sink_size + self.recent_size) / layer.next_position)
+        streaming = self.streaming_mask[layer.site.index, layer.heads]
+        dropped = max(0.0, 1 - (self.sink_size + self.recent_size) / layer.next_position)
+        self.record(layer, dropped * int(streaming.sum()) / len(streaming))
         # By rank and not by position, so that it also follows another press, and itself after the next chunk.
-        ranks = torch.arange(layer.width, device=streaming.device)
+        ranks = torch.arange(layer.width, device=layer.keys.device)
         ends = (ranks < self.sink_size) | (ranks >= layer.present.sum(1, keepdim=True) - self.recent_size)
-        return layer.keep(ends | ~streaming[:, None])
+        return layer.keep(ends | ~streaming.to(ends.device)[:, None])
 
     def obtain(self, model: Any, shape: Shape) -> dict[str, Any]:
         if not self.on_the_fly_scoring:

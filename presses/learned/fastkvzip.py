@@ -1,7 +1,7 @@
 """Fast KVzip: a gate for each layer predicts KVzip's scores from the hidden state."""
 
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from kvpress_like.press import BasePress, Needs, check_ratio
 
 from ..reconstruction.kvzip import select_globally
 from .artefact import Artefact, short_name
-from .base import Learned, PathLike, loaded
+from .base import Learned, PathLike
 from .downloads import from_hub
 from .shape import Shape
 from .surrogate import check_depth, restore, with_scores
@@ -56,7 +56,7 @@ class FastKVzipPress(Learned, BasePress):
     window_size: int = 4096
     window_ratio: float = 0.02
     path: PathLike | None = None
-    gates: list[Gate] = loaded()
+    gates: Any = field(default=None, init=False, repr=False, compare=False)
 
     own_needs = Needs.LAYERS | Needs.QUERIES | Needs.CONTEXT
     holder = "gates"

@@ -1,6 +1,6 @@
 """KVzap: a small network for each layer predicts KVzip+'s scores from the hidden state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from kvpress_like.layer import Layer
 from kvpress_like.press import Needs, ScorerPress
 
 from .artefact import Artefact, short_name
-from .base import WEIGHTS, Learned, PathLike, loaded
+from .base import WEIGHTS, Learned, PathLike
 from .downloads import from_hub
 from .shape import Shape
 from .surrogate import check_depth, entry_scores, restore, with_scores
@@ -58,7 +58,7 @@ class KVzapPress(Learned, ScorerPress):
 
     model_type: str = "mlp"
     path: PathLike | None = None
-    kvzap_model: KVzapModel = loaded()
+    kvzap_model: Any = field(default=None, init=False, repr=False, compare=False)
 
     own_needs = Needs.LAYERS | Needs.QUERIES
     holder = "kvzap_model"

@@ -16,7 +16,7 @@ from kvpress_like.selection import best
 
 from ..scorers.expected import ExpectedAttentionPress
 from .artefact import Artefact, short_name
-from .base import Learned, PathLike, loaded, shape_of
+from .base import Learned, PathLike, shape_of
 from .downloads import Unavailable, from_url
 from .shape import Shape
 
@@ -40,9 +40,9 @@ class LUKVPress(Learned, BasePress):
     sink: int = 4
     window: int = 1
     path: PathLike | None = None
-    budget_curves: Tensor = loaded()
+    budget_curves: Any = field(default=None, init=False, repr=False, compare=False)
     """[99, L, H]: the fraction that each head removes at each overall ratio."""
-    _pressed: tuple[int, ...] = loaded()
+    _pressed: Any = field(default=None, init=False, repr=False, compare=False)
 
     holder = "budget_curves"
     published_form = "a .npy file of budget curves"

@@ -1,6 +1,6 @@
 """Q-Filters: one direction for each head, along which its queries lie."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from kvpress_like.layer import Layer
 from kvpress_like.press import ScorerPress
 
 from .artefact import Artefact, short_name
-from .base import WEIGHTS, Learned, PathLike, loaded
+from .base import WEIGHTS, Learned, PathLike
 from .downloads import from_hub
 from .shape import Shape
 
@@ -20,7 +20,7 @@ class QFilterPress(Learned, ScorerPress):
     """Keeps the keys that point along the main direction of the head's queries. arXiv 2503.02812."""
 
     path: PathLike | None = None
-    q_filters: Tensor = loaded()
+    q_filters: Any = field(default=None, init=False, repr=False, compare=False)
     """[L, H, d]. Each points against the queries."""
 
     holder = "q_filters"

@@ -1,7 +1,7 @@
 """RestoreKV: a few learned tokens sum up the context before KVzip evicts from it."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,9 @@ from kvpress_like.ratio import ExactRatio
 
 from ..reconstruction.kvzip import KVzipPress, select_globally
 from .artefact import Artefact, short_name
-from .base import Learned, PathLike, loaded
+from .base import Learned, PathLike
 from .downloads import from_hub
-from .lora import Update, read_updates, targets
+from .lora import read_updates, targets
 from .shape import Shape
 
 EMBEDDINGS, ADAPTER, CONFIG = "restore_embeddings.safetensors", "adapter_model.safetensors", "adapter_config.json"
@@ -28,9 +28,9 @@ class RestoreKVPress(Learned, KVzipPress):
     """KVzip, plus the entries of learned tokens that read the full cache through an adapter. arXiv 2608.01247."""
 
     path: PathLike | None = None
-    restore_embeddings: Tensor = loaded()
+    restore_embeddings: Any = field(default=None, init=False, repr=False, compare=False)
     """[m, D]."""
-    adapter: dict[str, Update] | None = loaded()
+    adapter: Any = field(default=None, init=False, repr=False, compare=False)
 
     holder = "restore_embeddings"
     published_form = f"a folder with {EMBEDDINGS}, {ADAPTER} and {CONFIG}"

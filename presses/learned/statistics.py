@@ -1,7 +1,7 @@
 """Expected attention from stored query statistics."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from kvpress_like.press import Needs
 
 from ..scorers.expected import ExpectedAttentionPress
 from .artefact import Artefact
-from .base import WEIGHTS, Learned, PathLike, loaded
+from .base import WEIGHTS, Learned, PathLike
 from .downloads import from_hub
 from .shape import Shape
 
@@ -31,9 +31,9 @@ class ExpectedAttentionStatsPress(Learned, ExpectedAttentionPress):
     dataset_name: str = "kmfoda/booksum"
     stats_folder: PathLike | None = None
     path: PathLike | None = None
-    mu: Tensor = loaded()
+    mu: Any = field(default=None, init=False, repr=False, compare=False)
     """[L, H·G, d], before RoPE."""
-    cov: Tensor = loaded()
+    cov: Any = field(default=None, init=False, repr=False, compare=False)
     """[L, H·G, d, d]."""
 
     own_needs = Needs.LAYERS

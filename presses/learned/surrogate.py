@@ -36,7 +36,7 @@ def entry_scores(layer: Layer, network: nn.Module, mark: str) -> Tensor:
     at = torch.searchsorted(tokens.positions.contiguous(), layer.positions.contiguous()).clamp_(max=len(tokens) - 1)
     if not len(tokens) or (unscored & (tokens.positions[at] != layer.positions)).any():
         raise ValueError(
-            "this press scores an entry from its token's hidden state, and is given entries whose tokens it has not seen"
+            "this press scores an entry from its token's hidden state, and has not seen the tokens of some entries"
         )
     with torch.no_grad():
         outputs = torch.cat([network(part.to(weight)) for part in tokens.hidden.split(SLICE)])

@@ -17,7 +17,7 @@ N_RESTORE, RANK = 3, 2
 
 
 def artefact_options(name, folder, model=None):
-    """The `make_press` options that point a registry name at an artefact written under `folder`; {} if it needs none."""
+    """The `make_press` options that point a registry name at an artefact in `folder`; {} if it needs none."""
     press = next(learned_in(make_press(name)), None)
     return {} if press is None else {"path": str(write_artefact(press.kind, folder, model))}
 

@@ -28,7 +28,7 @@ class RetrievalHeads(HeadScores):
         length = len(prefill.token_ids)
         # A short passage has its ends shortened, so that it still has a middle.
         middle = slice(min(STREAMING["sink_size"], length // 8), -min(STREAMING["recent_size"], length // 4))
-        for layer, scores in importance(prefill, plus=False).items():
+        for layer, scores in importance(prefill, plus=True).items():
             self.scores[layer] += scores[:, middle].sum(1)
 
 
@@ -47,7 +47,7 @@ class BudgetCurves(Recipe):
         self.orders[layer.site.index] = self.press.priorities(layer).argsort(dim=1, descending=True).cpu()
 
     def see_passage(self, prefill: Prefill) -> None:
-        for layer, scores in importance(prefill, plus=False).items():
+        for layer, scores in importance(prefill, plus=True).items():
             held = pad(scores.gather(1, self.orders[layer]).double().cumsum(1), (1, 0))
             self.gained[layer] += interpolate(held[None], STEPS + 1, mode="linear", align_corners=True)[0]
 
