@@ -1,0 +1,78 @@
+"""Choosing the ratio by measurement."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from kvpress_like.checks import check_int, check_number
+from kvpress_like.prefill import Prefill
+from kvpress_like.press import BasePress, Needs
+
+from .fitted import FittedPress, check_selection
+from .probing import answer_probes, divergences
+
+RATIOS = (0.3, 0.5, 0.65, 0.75, 0.825, 0.875, 0.91, 0.94, 0.96, 0.97, 0.98)  # each keeps about 70% of the one before
+
+
+@dataclass
+class AutoPress(BasePress):
+    """Compresses as far as a tolerance on the KL from the full cache allows. The KL is an estimate, from probes.
+
+    `max_kl` is in nats a token. `press` is tried at some of the `candidates`, on `n_probes` answers of up to
+    `probe_length` tokens. If none is within the tolerance, nothing is removed.
+    """
+
+    max_kl: float = 0.05
+    press: BasePress = field(default_factory=FittedPress)
+    candidates: Sequence[float] = RATIOS
+    n_probes: int = 8
+    probe_length: int = 16
+
+    own_needs = Needs.CONTEXT
+
+    def validate(self) -> None:
+        check_number("max_kl", self.max_kl, 0, ends="[)")
+        check_int("n_probes", self.n_probes, 1)
+        check_int("probe_length", self.probe_length, 1)
+        if not isinstance(self.candidates, list | tuple) or not self.candidates:
+            raise TypeError(f"candidates must be a list of ratios such as [0.5, 0.75, 0.9], not {self.candidates!r}")
+        for ratio in self.candidates:
+            check_number("each of the candidates (a fraction removed)", ratio, 0, 1, "()")
+        check_selection(self, self.press)
+
+    def press_context(self, prefill: Prefill) -> Prefill:
+        ratios = sorted({float(ratio) for ratio in self.candidates})
+        if not self.max_kl or len(prefill.token_ids) <= prefill.n_opening:
+            ratios = []
+        measured: dict[float, float] = {}
+        chosen, result = 0.0, prefill
+        # Two rounds: every few ratios, then those between the last that passed and the first that failed.
+        for stride in (math.isqrt(len(ratios)) or 1, 1):
+            if not (tried := ratios[stride - 1 :: stride]):
+                break
+            outcomes = self._try(prefill, tried)
+            measured |= {ratio: kl for ratio, (_, kl) in outcomes.items()}
+            failed = next((ratio for ratio in tried if not measured[ratio] <= self.max_kl), 1.0)
+            if passed := [ratio for ratio in tried if ratio < failed]:
+                chosen, result = passed[-1], outcomes[passed[-1]][0]
+            ratios = [ratio for ratio in ratios if chosen < ratio < failed]
+        report = {
+            "chosen_ratio": chosen,
+            "probe_kl": measured.get(chosen, 0.0),
+            "tried": [{"ratio": r, "kl": kl if math.isfinite(kl) else None} for r, kl in sorted(measured.items())],
+        }
+        return replace(result, report={**result.report, **report})
+
+    def _try(self, prefill: Prefill, ratios: Sequence[float]) -> dict[float, tuple[Prefill, float]]:
+        """The context and its KL at each ratio. Presses that differ only in their tolerance share the work."""
+
+        def measure() -> dict[float, tuple[Prefill, float]]:
+            sizes = self.n_probes, self.probe_length
+            answered = prefill.memo.get((answer_probes, *sizes), lambda: answer_probes(prefill, *sizes))
+            if isinstance(self.press, FittedPress):
+                pressed = self.press.at_ratios(prefill, ratios)
+            else:
+                pressed = [self.press.with_ratio(ratio).press_context(prefill) for ratio in ratios]
+            return dict(zip(ratios, zip(pressed, divergences(pressed, answered), strict=True), strict=True))
+
+        return prefill.memo.get((self.settings("max_kl"), *ratios), measure)

@@ -1,0 +1,86 @@
+"""How far a compressed context's predictions are from the full one's, on answers that the model writes itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvpress_like.context import CompressedContext
+from kvpress_like.decoding.ragged import RaggedBatch
+from kvpress_like.decoding.step import Feed
+from kvpress_like.model.identity import ModelIdentity
+from kvpress_like.prefill import Prefill
+
+from .quiz import probes, room_after
+from .reference import obstacle_of
+
+LOGITS = 2**25  # the most to ask for in one call, unless one probe needs more
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    tokens: list[int]
+    """The question, and the full cache's answer but for its last token."""
+    expected: Tensor
+    """[n, vocab], the full cache's log-probabilities after each of the last n tokens."""
+
+
+@torch.inference_mode()
+def answer_probes(prefill: Prefill, count: int, length: int) -> list[Probe]:
+    """The full cache's greedy answers, of up to `length` tokens, to `count` questions made from the context."""
+    if why := obstacle_of(prefill.runner):
+        raise ValueError(f"AutoPress cannot batch its probes on this model, since {why}: use FittedPress with a ratio")
+    rows = [one.question + one.answer for one in probes(prefill, count)]
+    longest, room = max(map(len, rows)), room_after(prefill)
+    if room is not None and longest + length > room:
+        raise ValueError(
+            f"AutoPress asks questions after the context's {prefill.next_position} tokens, and the model's positions "
+            f"leave no room: pass max_context_length={prefill.next_position + room - longest - length}"
+        )
+    [context], batch = _contexts([prefill]), RaggedBatch(prefill.runner)
+    expected: list[list[Tensor]] = [[] for _ in rows]
+    feeds = {n: Feed(n, context, 0, list(row), 1) for n, row in enumerate(rows)}
+    while feeds:
+        logprobs = batch.step(list(feeds.values())).float().log_softmax(-1)
+        for n, found, token in zip(list(feeds), logprobs, logprobs.argmax(-1).tolist(), strict=True):
+            expected[n].append(found)
+            if token in prefill.prompts.special_ids or len(expected[n]) == length:
+                del feeds[n]
+            else:
+                feeds[n] = Feed(n, context, len(rows[n]), [token], 1)
+                rows[n].append(token)
+    return [Probe(row, torch.stack(steps)) for row, steps in zip(rows, expected, strict=True)]
+
+
+@torch.inference_mode()
+def divergences(candidates: Sequence[Prefill], answered: Sequence[Probe]) -> list[float]:
+    """KL(full ‖ candidate) in nats a token, as a mean over the probes. The candidates are rows of one batch."""
+    contexts, batch = _contexts(candidates), RaggedBatch(candidates[0].runner)
+    size = max(1, LOGITS // (len(contexts) * max(probe.expected.numel() for probe in answered)))
+    means = []
+    for first in range(0, len(answered), size):
+        pairs = [(probe, context) for probe in answered[first : first + size] for context in contexts]
+        feeds = [Feed(n, context, 0, probe.tokens, len(probe.expected)) for n, (probe, context) in enumerate(pairs)]
+        for (probe, _), logits in zip(pairs, batch.step(feeds).split([f.n_logits for f in feeds]), strict=True):
+            terms = probe.expected.exp() * (probe.expected - logits.float().log_softmax(-1))
+            means.append(terms.masked_fill(probe.expected.isneginf(), 0).sum(-1).clamp(min=0).mean())
+        for feed in feeds:
+            batch.release(feed.row)
+    return torch.stack(means).view(len(answered), -1).mean(0).tolist()
+
+
+def _contexts(prefills: Sequence[Prefill]) -> list[CompressedContext]:
+    specs, identity = prefills[0].runner.specs, ModelIdentity.of(prefills[0].runner.model)
+    return [
+        CompressedContext(
+            token_ids=tuple(one.token_ids),
+            layers={spec.index: entries for spec, entries in zip(specs, one.layers, strict=True)},
+            full_lengths=[len(one.token_ids)] * len(specs),
+            next_position=one.next_position,
+            model=identity,
+            closing="",
+            regime=one.regime,
+        )
+        for one in prefills
+    ]
