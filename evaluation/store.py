@@ -9,6 +9,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from kvpress_like.files import replacing
+
 FORMAT = 1
 MANIFEST, RECORDS, TIMINGS = "run.json", "records.jsonl", "timings.jsonl"
 
@@ -25,15 +27,8 @@ def record_key(row: Mapping[str, Any]) -> tuple[str, VariantKey]:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace", newline="")
 
 
 def _lines(rows: Iterable[Record]) -> str:

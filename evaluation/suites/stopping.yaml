@@ -3,8 +3,8 @@ model: HuggingFaceTB/SmolLM2-360M-Instruct
 dataset: ruler-offline
 tasks: [niah_single_2, niah_multivalue, vt, qa_1]
 context_lengths: [512]
-samples_per_task: 3
-presses: [snapkv]
+samples_per_task: 10
+presses: [snapkv, kvzip]
 ratios: [0.75]
 max_new_tokens: 40
 stopping: true

@@ -210,3 +210,13 @@ def test_an_edited_press_is_another_run(run, tmp_path, monkeypatch):
     source.write_text("import kvpress_like as kv\nclass Mine(kv.KeyDiffPress): pass\n")
     with pytest.raises(ValueError, match="press_files was"):
         run(presses=f"{source}:Mine", limit=1)
+
+
+def test_presses_that_need_the_question_or_act_while_decoding(run):
+    presses = ["finch", "knorm", "decoding_knorm(compression_interval=2, target_size=40)"]
+    with pytest.raises(ValueError, match="add --query-aware"):
+        run(presses=presses)
+    summary, _ = run(pipe=tiny_pipeline(), presses=presses, ratios=0.5, limit=2, query_aware=True, fidelity=True)
+    _, finch, knorm, decoding = summary["results"]
+    assert summary["failed"] == 0 and decoding["ratio"] is None and decoding["kl"]["mean"] > 1e-3
+    assert [finch["kept_share"], knorm["kept_share"]] == pytest.approx([0.5, 0.5], abs=0.01)
