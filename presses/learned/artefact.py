@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import re
-import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from kvpress_like.files import replacing
 from kvpress_like.model.identity import UNKNOWN, ModelIdentity
 
 FORMAT = "kvpress_like.calibration"
@@ -58,19 +56,6 @@ def write(path: Path, artefact: Artefact, kind: str, model: ModelIdentity) -> No
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in artefact.tensors.items()}
     with replacing(path) as partial:
         partial.write_bytes(save(tensors, {"format": FORMAT, "version": str(VERSION), "calibration": header}))
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` once it is complete."""
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def read_header(path: Path) -> Header | None:

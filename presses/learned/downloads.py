@@ -6,7 +6,9 @@ from urllib.parse import urlsplit
 
 import huggingface_hub
 
-from .artefact import replacing, store
+from kvpress_like.files import replacing
+
+from .artefact import store
 
 TIMEOUT = 30  # seconds
 

@@ -94,7 +94,7 @@ class DuoAttentionPress(Learned, MeasuredPress):
 
     def press_layer(self, layer: Layer) -> Layer:
         streaming = self.streaming_mask[layer.site.index, layer.heads]
-        dropped = max(0.0, 1 - (self.sink_size + self.recent_size) / layer.next_position)
+        dropped = max(0.0, 1 - (self.sink_size + self.recent_size) / layer.n_seen)
         self.record(layer, dropped * int(streaming.sum()) / len(streaming))
         # By rank and not by position, so that it also follows another press, and itself after the next chunk.
         ranks = torch.arange(layer.width, device=layer.keys.device)

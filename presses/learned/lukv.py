@@ -99,7 +99,7 @@ class LUKVPress(Learned, BasePress):
 
         They follow from the number of tokens read, since after a chunk the layers' lengths are already unequal.
         """
-        seen = layer.next_position
+        seen = layer.n_seen
         if seen <= budget:
             return torch.tensor(layer.lengths), sum(layer.lengths)
         fractions = self._kept_fractions(1 - budget / seen)[list(self._pressed)].double().clamp(min=1e-9)

@@ -1,9 +1,13 @@
 """Tiny random artefacts in the published formats, so that no test asks a real host for one."""
 
 import json
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import huggingface_hub
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -117,3 +121,47 @@ WRITERS = {
     "lukv": _lukv,
     "restorekv": _restorekv,
 }
+
+
+@pytest.fixture(autouse=True)
+def network(monkeypatch, tmp_path):
+    """An empty store, and a Hub and a web that have only the local files which a test puts in `files`."""
+    world = SimpleNamespace(files={}, asked=[])
+
+    def find(address):
+        world.asked.append(address)
+        if address not in world.files:
+            raise ConnectionError(address)
+        return Path(world.files[address])
+
+    def get(url, **options):
+        return SimpleNamespace(content=find(url).read_bytes(), raise_for_status=lambda: None)
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repository, name: find(f"{repository}/{name}"))
+    monkeypatch.setattr(huggingface_hub, "get_session", lambda: SimpleNamespace(get=get))
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    return world
+
+
+def plain_run(model, ids):
+    """For each layer, from Transformers' own forward: x [N, D], q̃ [H·G, N, d], k [H, N, d] and v [H, N, d]."""
+    seen = []
+    hooks = [
+        layer.self_attn.q_proj.register_forward_hook(lambda _, x, q: seen.append((x[0][0], q[0])))
+        for layer in model.model.layers
+    ]
+    with torch.no_grad():
+        cache = model(torch.tensor([ids])).past_key_values
+    for hook in hooks:
+        hook.remove()
+    return [
+        SimpleNamespace(x=x, q=q.unflatten(1, (-1, 16)).transpose(0, 1), k=held.keys[0], v=held.values[0])
+        for (x, q), held in zip(seen, cache.layers, strict=True)
+    ]
+
+
+def rotated(model, states, positions):
+    """RoPE by the model's own tables, on states [..., T, d]."""
+    cos, sin = (one[0] for one in model.model.rotary_emb(states, torch.as_tensor(positions)[None]))
+    return states * cos + torch.cat([-states[..., 8:], states[..., :8]], -1) * sin
