@@ -27,7 +27,9 @@ def choose(config: Config, name: str | None, ratio: float | None, budget: int | 
             raise ValueError(
                 f"{name} loads files or changes the model, so it needs a server started with --press {name}"
             )
-    return variant, (name, getattr(variant.press, "compression_ratio", None), variant.budget)
+    # Without `has_ratio`, a press's compression_ratio may be what its latest run measured.
+    chosen = getattr(variant.press, "compression_ratio", None) if variant.press and variant.press.has_ratio else None
+    return variant, (name, chosen, variant.budget)
 
 
 def _needs_setup(press: BasePress) -> bool:

@@ -10,7 +10,6 @@ from itertools import islice
 from cachetools import LRUCache
 
 from ..context import CompressedContext
-from ..decoding.evicting import EvictingBatch
 from ..decoding.loop import DecodeLoop
 from ..decoding.row import Row
 from ..engine import Engine
@@ -78,11 +77,10 @@ class Worker:
         self._admit()
         self._drop_cancelled()
         self._crowded = False
-        # A failed call spoils the rows that cannot rewind, so only those share it that gain from a batch.
+        # A failed step spoils the rows that cannot rewind, so rows share one only if they share the model call.
         groups: dict[Hashable, list[Row]] = defaultdict(list)
         for row in self._running:
-            batched = row.context.rewinds or row.context.stepper is EvictingBatch
-            groups[row.context.stepper if batched else row].append(row)
+            groups[row if row.context.on_cache else row.context.stepper].append(row)
         for rows in groups.values():
             self._advance(rows)
         for row, ticket in list(self._running.items()):

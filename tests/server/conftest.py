@@ -1,8 +1,16 @@
+import warnings
+
 import pytest
 import torch
 
 from ..tiny import EOS, VOCAB, tiny_model, tiny_pipeline
 from .serving import serving
+
+
+@pytest.fixture(autouse=True)
+def _legacy_completions():
+    """OpenAI's client warns on each use of /v1/completions."""
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)
 
 
 @pytest.fixture(scope="package")

@@ -8,7 +8,7 @@ import kvpress_like as kv
 from kvpress_like.presses.registry import PRESSES
 from kvpress_like.server.worker import weight
 
-from ..tiny import TEXT, tiny_pipeline, tiny_tokenizer
+from ..tiny import TEXT, tiny_model, tiny_pipeline, tiny_tokenizer
 from .serving import CHAT, COMPLETION, OLLAMA_CHAT, OLLAMA_GENERATE, QUESTION, body, chat, serving
 
 
@@ -142,3 +142,14 @@ def test_a_model_without_a_template_completes_and_does_not_chat():
         refusal = clients.post(CHAT)
     assert refusal.status_code == 400
     assert "chat template" in refusal.json()["error"]["message"]
+
+
+def test_a_model_on_a_transformers_cache_is_served():
+    with pytest.warns(UserWarning, match="Transformers Cache"):
+        pipe = tiny_pipeline(tiny_model("lfm2", layer_types=["conv", "full_attention", "conv"]))
+    with serving(pipe) as clients:
+        for messages in (chat(), chat("Who?"), chat()[1:]):
+            expected = pipe(messages, max_new_tokens=4)["answer"]
+            cached, _, choice = sent(clients, messages=messages)
+            assert (choice["message"]["content"], cached > 0) == (expected, messages == chat("Who?"))
+        assert kept(sent(clients, press="knorm")[1]) == pytest.approx(0.5, abs=0.01)
