@@ -11,6 +11,8 @@ from .budgets.pyramid import PyramidKVPress
 from .decoding.cam import CAMPress
 from .decoding.periodic import CompressionRatioDecodingPress, DecodingPress
 from .decoding.phases import PrefillDecodingPress
+from .fitting.auto import AutoPress
+from .fitting.fitted import FittedPress
 from .learned.duo import DuoAttentionPress
 from .learned.fastkvzip import FastKVzipPress
 from .learned.kvzap import KVzapConfig, KVzapModel, KVzapPress
@@ -39,6 +41,7 @@ from .wrappers.parts import BlockPress, ChunkPress
 
 __all__ = [
     "AdaKVPress",
+    "AutoPress",
     "BasePress",
     "BlockPress",
     "CAMPress",
@@ -59,6 +62,7 @@ __all__ = [
     "ExpectedAttentionStatsPress",
     "FastKVzipPress",
     "FinchPress",
+    "FittedPress",
     "KVComposePress",
     "KVgradPress",
     "KVzapConfig",

@@ -16,6 +16,8 @@ from .budgets.pyramid import PyramidKVPress
 from .decoding.cam import CAMPress
 from .decoding.periodic import CompressionRatioDecodingPress, DecodingPress
 from .decoding.phases import PrefillDecodingPress
+from .fitting.auto import AutoPress
+from .fitting.fitted import FittedPress
 from .learned.duo import DuoAttentionPress
 from .learned.fastkvzip import FastKVzipPress
 from .learned.kvzap import KVzapPress
@@ -44,6 +46,7 @@ from .wrappers.parts import BlockPress, ChunkPress
 PRESSES: dict[str, Callable[[], BasePress | None]] = {
     "adakv_compactor": lambda: AdaKVPress(CompactorPress()),
     "adakv_snapkv": lambda: AdaKVPress(SnapKVPress()),
+    "auto": AutoPress,
     "block_keydiff": lambda: BlockPress(KeyDiffPress()),
     "cam_adakv_snapkv": lambda: CAMPress(AdaKVPress(SnapKVPress())),
     "cam_knorm": lambda: CAMPress(KnormPress()),
@@ -73,6 +76,7 @@ PRESSES: dict[str, Callable[[], BasePress | None]] = {
     "expected_attention_stats": ExpectedAttentionStatsPress,
     "fastkvzip": FastKVzipPress,
     "finch": FinchPress,
+    "fitted": FittedPress,
     "keydiff": KeyDiffPress,
     "knorm": KnormPress,
     "kvcompose": KVComposePress,

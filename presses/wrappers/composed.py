@@ -6,6 +6,7 @@ import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from kvpress_like.entries import PLACE
 from kvpress_like.layer import Layer
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import BasePress, Needs
@@ -110,7 +111,7 @@ def _clash(earlier: Needs, later: Needs) -> str | None:
 def _with_tokens_at_end(layer: Layer, before: Layer) -> Layer:
     """If a member has moved the keys, the queries follow, so that the next member sees the last ones in place."""
     shift = layer.next_position - before.next_position
-    if not shift or layer.new is None:
+    if not shift or PLACE not in layer.marks or layer.new is None:
         return layer
     tokens = layer.new
     queries = layer.site.rope.rotate(tokens.queries, tokens.places.new_tensor([shift]))

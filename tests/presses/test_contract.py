@@ -29,6 +29,10 @@ CONTROLS = {
     "compression_interval": (2, 2),
     "target_size": (40, 4000),
     "target_compression_ratio": (0.5, 0.0),
+    "max_kl": (100.0, 0.0),
+    "candidates": ([0.5], [0.5]),
+    "n_probes": (2, 2),
+    "probe_length": (2, 2),
 }
 
 
