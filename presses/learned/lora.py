@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from kvpress_like.model.shadow import unwrapped
+
 from .artefact import Artefact
 
 # Variants whose saved tensors look like plain LoRA's, and mean something else.
@@ -50,8 +52,8 @@ def read_updates(adapter: Artefact) -> dict[str, Update]:
 
 def targets(model: Any, updates: Mapping[str, Update]) -> dict[nn.Module, Update]:
     """The model's modules that the updates belong to."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside the user's own PeftModel
-    modules, found = dict(base.named_modules()), {}
+
+    modules, found = dict(unwrapped(model).named_modules()), {}
     for name, update in updates.items():
         if (module := modules.get(name)) is None:
             raise ValueError(f"its adapter changes {name}, which the model does not have")

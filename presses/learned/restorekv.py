@@ -52,6 +52,10 @@ class RestoreKVPress(Learned, KVzipPress):
         return False  # the learned tokens follow the whole context
 
     def post_init_from_model(self, model: Any) -> None:
+        if getattr(model.config.get_text_config(), "hidden_size_per_layer_input", None):
+            raise ValueError(
+                f"{type(self).__name__} cannot run on {type(model).__name__}, whose layers look up each token's id"
+            )
         super().post_init_from_model(model)
         try:
             targets(model, self.adapter or {})

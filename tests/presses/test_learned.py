@@ -10,13 +10,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn.functional import gelu, linear, rms_norm
+from transformers import DynamicCache
 
 import kvpress_like as kv
 from kvpress_like.presses.learned import fastkvzip
 
+from ..compat.families import family_model
 from ..tiny import TEXT, tiny_model, tiny_pipeline
 from .artefacts import N_RESTORE, RECENT, SINK, network, plain_run, rotated, write_artefact  # noqa: F401
-from .reference import assert_same_context, captured_layers, kept, top
+from .reference import assert_same_context, assert_same_details, captured_layers, kept, top
 
 LONG = TEXT * 2
 MAKERS = {
@@ -196,6 +198,18 @@ def test_restorekv_without_room_is_kvzip_and_needs_the_whole_context(pipe, paths
     assert_same_context(pipe.compress(TEXT, press, budget=2), pipe.compress(TEXT, kv.KVzipPress(), budget=2))
     with pytest.raises(ValueError, match="whole context"):
         pipe.compress(TEXT, press, budget=20, prefill_chunk_size=10)
+
+
+def test_restorekv_refuses_a_model_that_cannot_read_embeddings_alone(paths):
+    with pytest.raises(ValueError, match="cannot run on Gemma4"):
+        kv.RestoreKVPress(path=paths["restorekv"]).post_init_from_model(family_model("gemma4_text"))
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+def test_a_transformers_cache_gives_the_same_answer(pipe, paths, kind):
+    options = {"press": MAKERS[kind](path=paths[kind]).with_ratio(0.5), "max_new_tokens": 3}
+    plain, cached = (pipe(TEXT, "Who?", cache=cache, **options) for cache in (None, DynamicCache()))
+    assert_same_details(plain["details"], cached["details"])
 
 
 @pytest.mark.parametrize("kind", MAKERS)
