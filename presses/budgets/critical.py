@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +39,7 @@ def warn_of_value_norms(press: ScorerPress) -> None:
 
 
 @dataclass
-class CriticalKVPress(WrapperPress, ScorerPress):
+class CriticalKVPress(WrapperPress, ScorerPress):  # type: ignore[misc]
     """Spends part of each head's budget by score, and the rest by score times ‖W_O v‖₁. arXiv 2502.03805."""
 
     compression_ratio: ClassVar[float]  # type: ignore[misc]  # the inner press's, so no argument of this one
@@ -47,6 +47,10 @@ class CriticalKVPress(WrapperPress, ScorerPress):
     first_stage_ratio: float = 0.5
 
     score_reads_ratio = True
+
+    if TYPE_CHECKING:  # which does not see that the ratio is no argument
+
+        def __init__(self, press: ScorerPress, epsilon: float = 1e-4, first_stage_ratio: float = 0.5) -> None: ...
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -42,10 +42,10 @@ class PyramidKVPress(SnapKVPress):
         )
 
     def press_layer(self, layer: Layer) -> Layer:
-        site, mean = layer.site, budget_of(self.compression_ratio)
+        site, budget = layer.site, budget_of(self.compression_ratio)
         # In a chunked prefill the layers already differ in length, so a budget is shared out by the tokens read.
-        length = layer.length if mean is None else layer.n_seen
-        mean = length * (1 - self.compression_ratio) if mean is None else mean
+        length = layer.length if budget is None else layer.n_seen
+        mean = length * (1 - self.compression_ratio) if budget is None else budget
         if mean >= length:
             return layer
         if adapter.overridden(self, PyramidKVPress, "get_layer_budget"):

@@ -1,10 +1,12 @@
 """KVCompose: each head's m-th best entry forms one composite token, and the layers compete for those."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from kvpress_like.checks import check_int, check_type
 from kvpress_like.layer import Layer
@@ -16,7 +18,7 @@ from kvpress_like.selection import best, best_overall, share_out
 from ..choices import check_choice
 from ..pooling import Pool
 
-AGGREGATES = {"max": torch.amax, "mean": torch.mean}
+AGGREGATES: dict[str, Callable[[Tensor, int], Tensor]] = {"max": torch.amax, "mean": torch.mean}
 
 
 @dataclass
@@ -31,7 +33,7 @@ class KVComposePress(BasePress):
     add_v_norm: bool = False
     add_mean_across_heads: bool = True
     keep_token_lower_bound: int = 0
-    prompt_ids: list[list[int]] = field(default_factory=list, init=False, repr=False)
+    prompt_ids: list[Sequence[int]] = field(default_factory=list, init=False, repr=False)
 
     own_needs = Needs.CONTEXT
 
@@ -49,6 +51,11 @@ class KVComposePress(BasePress):
     def register_prompt_ids(self, prompt_ids: Sequence[Tensor]) -> None:
         """From now on, read these sequences of token ids after the context, in place of the context itself."""
         self.prompt_ids = [ids for one in prompt_ids if (ids := torch.as_tensor(one).flatten().tolist())]
+
+    def post_init_from_model(self, model: Any) -> None:
+        size = model.config.get_text_config().vocab_size
+        if not all(0 <= token < size for ids in self.prompt_ids for token in ids):
+            raise ValueError(f"register_prompt_ids was given an id outside the model's vocabulary of {size}")
 
     def press_context(self, prefill: Prefill) -> Prefill:
         if self.compression_ratio == 0:
@@ -102,7 +109,7 @@ class KVComposePress(BasePress):
         """Masks that keep the same number of entries in all heads of a layer."""
         ranked = (layer.sort(descending=True).values.clamp(min=0) for layer in scores)
         composite = [AGGREGATES[self.agg_head](layer, 0).cpu() for layer in ranked]
-        table = torch.nn.utils.rnn.pad_sequence(composite, batch_first=True, padding_value=-torch.inf)
+        table = pad_sequence(composite, batch_first=True, padding_value=-torch.inf)
         table[:, : self.keep_token_lower_bound] = torch.inf
         table[0] = table.amax(0)  # the method makes the first layer the longest
         [counts] = share_out([table], n_kept(sum(map(len, composite)), self.compression_ratio))

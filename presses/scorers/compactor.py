@@ -1,6 +1,7 @@
 """Compactor (arXiv 2507.08143), and the two scores that it blends."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -26,15 +27,19 @@ def chunked_attention(queries: Tensor, keys: Tensor, size: int) -> Tensor:
 
     As in kvpress, the zeros that fill the last chunk take part, both as keys and as queries.
     """
-    length = len(keys)
-    queries, keys = (pad(part, (0, 0, 0, -length % size)).unflatten(-2, (-1, size)) for part in (queries, keys))
-    rows = max(1, BLOCK_ELEMENTS[keys.is_cpu] // (len(queries) * size))
-    chunks = max(1, rows // size)
-    received = [
-        sum((block.float() @ k.float().mT).softmax(-1).sum(2).mean(0) for block in q.split(rows, 2))
-        for q, k in zip(queries.split(chunks, 1), keys.split(chunks), strict=True)
-    ]
-    return torch.cat(received).flatten()[:length]  # type: ignore[arg-type]
+    whole, rows = len(keys) // size * size, max(1, BLOCK_ELEMENTS[keys.is_cpu] // (len(queries) * size))
+    cuts = [*range(0, whole, max(1, rows // size) * size), whole, len(keys)]
+    received = []
+    for start, stop in pairwise(dict.fromkeys(cuts)):  # as many chunks at once as fit in a block
+        width = min(size, stop - start)
+        q, k = (part[..., start:stop, :].float().unflatten(-2, (-1, width)) for part in (queries, keys))
+        filler = k.new_tensor(size - width)
+        total = filler / size
+        for block in q.split(rows, 2):
+            logits = block @ k.mT
+            total = total + (logits - logits.logsumexp(-1, keepdim=True).logaddexp(filler.log())).exp().sum(2).mean(0)
+        received.append(total.flatten())
+    return torch.cat(received)
 
 
 @dataclass

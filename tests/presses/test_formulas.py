@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.nn.functional import cosine_similarity
+from torch.nn.functional import cosine_similarity, pad
 from torch.testing import assert_close
 
 import kvpress_like as kv
@@ -51,6 +51,17 @@ def test_leverage_score(layer, size):
     rows /= size**0.5
     leverage = (rows @ torch.linalg.inv(rows.mT @ rows + 0.01 * torch.eye(size)) * rows).sum(-1)
     assert_close(kv.LeverageScorePress(0, size).scores(layer), z_score(leverage).float(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("size", [38, 50, 200])
+def test_non_causal_attention_counts_its_padding(layer, size):
+    queries, keys = (
+        pad(part, (0, 0, 0, -N % size)).unflatten(-2, (-1, size))
+        for part in (layer.tokens.queries, layer.keys[:, None])
+    )
+    received = (queries @ keys.mT).softmax(-1).sum(-2).flatten(2)[..., :N].mean(1)
+    expected = pad(received * layer.values.norm(dim=-1), (1, 1)).unfold(1, 3, 1).mean(-1)
+    assert_close(kv.NonCausalAttnPress(0, size).scores(layer), z_score(expected), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("blending", "weight"), [(None, 0.3), (2.0, 2.0)])
@@ -126,7 +137,7 @@ def test_cam(layer):
         step = replace(layer.part(0, end), new=layer.tokens[end - 1 : end], marks=marks)
         result = press.press_step(step, state)
         assert (result.width == end) == (end < N)
-        marks = {name: torch.nn.functional.pad(mark, (0, 1)) for name, mark in result.marks.items()}
+        marks = {name: pad(mark, (0, 1)) for name, mark in result.marks.items()}
         totals += attention(layer)[:, :, end - 1].mean(1)
     order = kv.KeyDiffPress().scores(layer).mean(0).argsort(descending=True).tolist()
     stay, candidates, draws = sorted(order[:100]), order[100:130], layer.generator()

@@ -141,6 +141,13 @@ def test_kvcompose_says_when_the_second_reading_does_not_fit():
         tiny_pipeline(tiny_model(max_position_embeddings=200)).compress(TEXT, kv.KVComposePress(True, 0.5))
 
 
+def test_kvcompose_refuses_ids_that_the_model_lacks(pipe):
+    press = kv.KVComposePress(True, 0.5)
+    press.register_prompt_ids([[5, 9999]])
+    with pytest.raises(ValueError, match="outside the model's vocabulary"):
+        pipe.compress(TEXT, press)
+
+
 def test_warnings(pipe):
     with pytest.warns(UserWarning, match="use_vnorm=False"):
         kv.CriticalKVPress(kv.ExpectedAttentionPress())
