@@ -29,7 +29,9 @@ def dequantize_layer(cache_layer: Any) -> tuple[Tensor, Tensor]:
 def extract_keys_and_values(cache: Any, layer_idx: int) -> tuple[Tensor, Tensor]:
     """A layer's keys and values [B, H, N, d], dequantised if need be."""
     layer = cache.layers[layer_idx]
-    return dequantize_layer(layer) if is_quantized(layer) else (layer.keys, layer.values)
+    return (
+        (layer.keys, layer.values) if hasattr(layer, "lengths") or not is_quantized(layer) else dequantize_layer(layer)
+    )
 
 
 def compute_n_kept(k_len: int, compression_ratio: float) -> int:

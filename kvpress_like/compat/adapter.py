@@ -21,7 +21,7 @@ from ..layer import Layer, Tokens
 from ..model.versions import cache_in
 from ..press import BasePress, Needs, ScorerPress
 from .helpers import average_rope, future_moments, overridden, query_statistics, rerotate_keys, window_attention
-from .matching import exact, origins
+from .matching import exact, ordered, traced, unmasked
 from .modules import module_of, project, rotary_of, site_of
 
 __all__ = [
@@ -79,34 +79,14 @@ def through_compress(press: BasePress, layer: Layer) -> Layer:
     masked = module.masked_key_indices
     known = (one for k, v, m, one in given.results if m is masked and k.equal(keys) and v.equal(values))
     if (result := next(known, None)) is None:
-        result = restored(whole, keys[0], values[0], bool(press.own_needs & Needs.NEW_POSITIONS), masked)
+        result = traced(whole, keys[0], values[0])
+        if press.own_needs & Needs.NEW_POSITIONS:  # a subclass of a rerotating press: its keys stand at 0..n−1
+            places = torch.arange(result.width, dtype=torch.int32, device=keys.device).expand_as(result.positions)
+            result = replace(result.marked(**{PLACE: places}), next_position=result.width)
+        if masked is not None:
+            result = result.keep(unmasked(masked, 0, result.positions.shape, keys.device))
+        result = ordered(result)
     return result if whole is layer else list(result.split_heads())[layer.first_head]
-
-
-def restored(layer: Layer, keys: Tensor, values: Tensor, renumbered: bool = False, masked: Any = None) -> Layer:
-    """The layer that keys and values [H, n, d], made from this one, stand for: in position order, less those masked.
-
-    `renumbered`: the keys were rotated to stand at 0..n−1. `masked`: kvpress's `masked_key_indices`.
-    """
-    keys, values = keys.detach().to(layer.keys.dtype), values.detach().to(layer.values.dtype)
-    index, order = origins(layer.keys, layer.values, keys, values).sort(dim=1, stable=True)
-    heads = torch.arange(len(index), device=index.device)[:, None]
-    marks = {name: mark[heads, index] for name, mark in layer.marks.items()}
-    result = replace(
-        layer,
-        keys=keys[heads, order],
-        values=values[heads, order],
-        positions=layer.positions[heads, index],
-        lengths=(index.shape[1],) * len(index),
-        next_position=index.shape[1] if renumbered else layer.next_position,
-        bias=None if layer.bias is None else layer.bias[heads, index],
-        marks={**marks, PLACE: order.int()} if renumbered else marks,
-    )
-    if masked is None:
-        return result
-    kept = torch.ones_like(index, dtype=torch.bool)
-    kept[tuple(torch.as_tensor(part, dtype=torch.long, device=kept.device) for part in masked[1:])] = False
-    return result.keep(kept[heads, order])
 
 
 def as_score(press: ScorerPress, module: Any, hidden: Any, keys: Tensor, values: Tensor, _: Any, kwargs: Any) -> Tensor:

@@ -1,11 +1,42 @@
 """kvpress's `compress` returns bare tensors. This finds the entry that each of their rows came from."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..attention.partial import BLOCK_ELEMENTS
+from ..layer import Layer
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def traced(layer: Layer, keys: Tensor, values: Tensor) -> Layer:
+    """The layer of keys and values [H, n, d] that were made from this even one, in the order they came in."""
+    keys, values = keys.detach().to(layer.keys.dtype), values.detach().to(layer.values.dtype)
+    index = origins(layer.keys, layer.values, keys, values)
+    return replace(_gathered(layer, index, (index.shape[1],) * len(index)), keys=keys, values=values)
+
+
+def ordered(layer: Layer) -> Layer:
+    """With each head in position order."""
+    positions = layer.positions.masked_fill(~layer.present, 2**62)
+    if (positions.diff() >= 0).all():
+        return layer
+    return _gathered(layer, positions.argsort(dim=1, stable=True), layer.lengths)
+
+
+def _gathered(layer: Layer, index: Tensor, lengths: tuple[int, ...]) -> Layer:
+    return layer._indexed((torch.arange(len(index), device=index.device)[:, None], index), lengths)
+
+
+def unmasked(masked: Any, row: int, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """[H, N]: what kvpress's `masked_key_indices`, three lists of (batch row, head, entry), leave of a row."""
+    rows, heads, entries = (torch.as_tensor(part, dtype=torch.long, device=device) for part in masked)
+    kept = torch.ones(shape, dtype=torch.bool, device=device)
+    kept[heads[rows == row], entries[rows == row]] = False
+    return kept
 
 
 def origins(keys: Tensor, values: Tensor, new_keys: Tensor, new_values: Tensor) -> Tensor:

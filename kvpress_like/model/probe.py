@@ -1,6 +1,6 @@
 """Finding out what a model's attention layers do, by running one token through them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from .rope import RopeLayout, find_layout
-from .shadow import Call, Pass, route, running, shadow_of
+from .shadow import Call, Pass, body_of, route, running, shadow_of
 
 PROBE = "kvpress_like_probe"
 SHIFT = 7
+TRIAL_ERRORS = (TypeError, ValueError, LookupError, AttributeError, RuntimeError, AssertionError)
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class LayerSpec:
     rope: RopeLayout
     device: torch.device
     dtype: torch.dtype
+    source: int | None = None
+    """The earlier layer whose keys and values this one reads, if it has none of its own."""
+    foreign: str | None = None
+    """An input of its attention that ours would ignore."""
 
 
 def _labelled_mask(local_size: int | None = None, device: Any = None, **kwargs: Any) -> Tensor:
@@ -60,11 +65,33 @@ def probe_layers(model: Any, device: torch.device) -> list[LayerSpec]:
 
         ids, positions = torch.tensor([[[token]], [[position]]], device=device)
         with running(Pass(attend)):
-            shadow.base_model(input_ids=ids, position_ids=positions, use_cache=False)
+            body_of(shadow)(input_ids=ids, position_ids=positions, use_cache=False)
         return calls
 
-    pairs = zip(calls_at(0), calls_at(SHIFT), strict=True)
-    return [_spec(model, order, names[call.module], call, moved) for order, (call, moved) in enumerate(pairs)]
+    try:
+        calls, moved = calls_at(0), calls_at(SHIFT)
+        specs = [_spec(model, i, names[call.module], call, moved[i]) for i, call in enumerate(calls)]
+    except TRIAL_ERRORS as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        return []  # it computes attention in a way of its own, which the probe's name or mask has upset
+    return [replace(spec, source=_source(specs, calls, i)) for i, spec in enumerate(specs)]
+
+
+def _source(specs: list[LayerSpec], calls: list[Call], i: int) -> int | None:
+    keys, values = calls[i].key, calls[i].value
+    if not values.any():  # a padding token's may be zero in every layer
+        return None
+    earlier = zip(specs[:i], calls, strict=False)
+    same = (spec for spec, call in earlier if call.key.to(keys.device).equal(keys))
+    return next((spec.index for spec in same), None)
+
+
+def _foreign(call: Call, labelled: bool) -> str | None:
+    if not labelled and call.mask is not None and not (isinstance(call.mask, Tensor) and not call.mask.any()):
+        return "a bias in its mask"
+    tensors = (name for name, value in call.kwargs.items() if isinstance(value, Tensor))
+    return next((f"`{name}`" for name in tensors if name not in ("s_aux", "position_ids", "cache_position")), None)
 
 
 def _spec(model: nn.Module, order: int, name: str, call: Call, moved: Call) -> LayerSpec:
@@ -86,4 +113,5 @@ def _spec(model: nn.Module, order: int, name: str, call: Call, moved: Call) -> L
         rope=find_layout(model, keys, moved.key[0], SHIFT),
         device=keys.device,
         dtype=keys.dtype,
+        foreign=_foreign(call, labelled),
     )

@@ -124,16 +124,18 @@ def follow_regimes(shadow: nn.Module) -> None:
 
 
 def _by_regime(rotary: nn.Module) -> Any:
-    def forward(x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    def forward(x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         counts, regimes = zip(*current_pass().regimes, strict=True)
         runs = zip(regimes, position_ids.split(counts, -1), strict=True)
         parts = [_in_regime(rotary, regime, x, run, *args, **kwargs)[1] for regime, run in runs]
+        if isinstance(parts[0], Tensor):  # complex, in place of (cos, sin)
+            return torch.cat(parts, 1)
         return tuple(torch.cat(part, 1) for part in zip(*parts, strict=True))
 
     return forward
 
 
-def _in_regime(rotary: nn.Module, regime: int, x: Tensor, positions: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _in_regime(rotary: Any, regime: int, x: Tensor, positions: Tensor, *args: Any, **kwargs: Any) -> Any:
     """A private copy of the module, set to the regime, and its (cos, sin) for the positions."""
     rotary = shadow_of(rotary, None)
     first = positions.new_zeros(*positions.shape[:-1], 1)

@@ -18,9 +18,11 @@ from ..attention.partial import Form
 from ..entries import Entries
 from ..layer import Site
 from .probe import LayerSpec
+from .products import tune_cpu_linears
 from .rope import Regimes, follow_regimes, rope_settings
-from .shadow import Call, Pass, current_pass, running, shadow_of, watch_inputs
-from .tuning import slice_long_inputs, tune_cpu_linears
+from .shadow import Call, Pass, body_of, current_pass, running, shadow_of, unwrapped, watch_inputs
+from .tuning import slice_long_inputs
+from .versions import cache_keyword
 
 Attend = Callable[[int, Call], Tensor]
 """Takes a layer's place in `Runner.specs` and its call, and gives its output as [H, G, T, dv]."""
@@ -31,6 +33,9 @@ ORIGIN = "_kvpress_like_origin"
 class Runner:
     """Holds no state of any call, so threads may share it."""
 
+    past: Any = None
+    """Set on a copy made for one `read`: a `Cache` with the state of the layers that are not attention."""
+
     def __init__(self, model: Any, device: torch.device, specs: Sequence[LayerSpec]) -> None:
         self.model, self.device, self.specs = model, device, specs
         self.config = model.config.get_text_config()
@@ -39,17 +44,15 @@ class Runner:
         self.shadow = shadow_of(model)
         self.blocks = [self.shadow.get_submodule(spec.name) for spec in specs]
         self.order = {block: i for i, block in enumerate(self.blocks)}
-        self.keeps_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
+        self.keeps_logits = "logits_to_keep" in inspect.signature(type(unwrapped(model)).forward).parameters
         for block, i in self.order.items():
             watch_inputs(block)
             vars(block)[ORIGIN] = model.get_submodule(specs[i].name), self.rotary(i)
-        follow_regimes(self.shadow)
-        slice_long_inputs(self.shadow)
-        tune_cpu_linears(self.shadow)
+        _tune(self.shadow)
 
     @cached_property
     def position_limit(self) -> int | None:
-        limit = getattr(self.config, "max_position_embeddings", None)
+        limit: Any = getattr(self.config, "max_position_embeddings", None)
         for rope in rope_settings(self.config) if limit else ():
             if rope.get("rope_type") == "dynamic":
                 limit = max(limit, int(self.config.max_position_embeddings * rope["factor"]))
@@ -64,6 +67,20 @@ class Runner:
         from ..cuda import step_for
 
         return step_for(self)
+
+    @cached_property
+    def on_cache(self) -> bool:
+        """Whether it cannot run in the ragged batch."""
+        from ..admission import obstacle
+
+        return obstacle(self) is not None
+
+    @cached_property
+    def cache_shadow(self) -> Any:
+        """A shadow with the model's own attention, for running on a Transformers `Cache`."""
+        shadow = shadow_of(self.model, None)
+        _tune(shadow)
+        return shadow
 
     def form(self, layer: int, call: Call | None = None) -> Form:
         """Offloaded sinks exist only while their layer runs, so a running layer passes its call."""
@@ -99,8 +116,10 @@ class Runner:
         else:
             inputs = {"input_ids": torch.as_tensor(tokens, device=self.device)[None]}
         positions = torch.arange(first, first + len(tokens), device=self.device)[None]
+        if self.past is not None:
+            inputs[cache_keyword(self.model)] = self.past
         with running(self._pass(attend, [(len(tokens), regime)])):
-            return self.shadow.base_model(**inputs, position_ids=positions, use_cache=False)[0][0]
+            return body_of(self.shadow)(**inputs, position_ids=positions, use_cache=self.past is not None)[0][0]
 
     def logits(
         self,
@@ -134,13 +153,26 @@ class Runner:
         backend, form, length = config._attn_implementation, self.form(layer, call), call.query.shape[2]
         # A backend would need an N×N mask for a window, and sdpa has no soft cap and no sinks.
         windowed = form.window is not None and length > form.window
-        if windowed or (backend == "sdpa" and (form.softcap is not None or form.sinks is not None)):
+        unequal = "flash" in backend and call.key.shape[3] != call.value.shape[3]
+        if windowed or unequal or (backend == "sdpa" and (form.softcap is not None or form.sinks is not None)):
             return attend_causally(call.tensors()[0], entries, form)
-        eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-        function = ALL_ATTENTION_FUNCTIONS.get_interface(backend, eager)
+        function = attention_function(module, backend)
         mask = create_causal_mask(config, call.query[:, 0], None, None)
         # Flash attention reads its own name from the module's config, so it gets the original module.
         output = function(
             module if "flash" in backend else call.module, call.query, call.key, call.value, mask, **call.kwargs
         )[0]
         return output[0].transpose(0, 1).unflatten(0, (call.key.shape[1], -1))
+
+
+def attention_function(module: Any, backend: str) -> Any:
+    """The function that an attention block calls under this backend. "eager" is its own file's."""
+    homes = (sys.modules[kind.__module__] for kind in type(module).__mro__)
+    eager = next(filter(None, (getattr(home, "eager_attention_forward", None) for home in homes)), None)
+    return ALL_ATTENTION_FUNCTIONS.get_interface(backend, eager)
+
+
+def _tune(shadow: Any) -> None:
+    follow_regimes(shadow)
+    slice_long_inputs(shadow)
+    tune_cpu_linears(shadow)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedConfig
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 ATTENTION = "kvpress_like"  # no mask function has this name, so Transformers builds no mask
 
@@ -40,8 +40,8 @@ class Call:
 class Pass:
     """One forward call of a shadow."""
 
-    attend: Callable[[Call], Tensor]
-    """Gives the attention output, [B, T, H·G, dv]."""
+    attend: Any = None
+    """Takes a `Call`, and gives the attention output [B, T, H·G, dv]. A shadow with its own attention needs none."""
     regimes: Sequence[tuple[int, int]] = ()
     """Runs of tokens, as (count, RoPE regime)."""
     finished: bool = False
@@ -70,6 +70,18 @@ def route(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attentio
 
 
 AttentionInterface.register(ATTENTION, route)
+
+
+def unwrapped(model: Any) -> Any:
+    """The Transformers model inside a wrapper such as PEFT's."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
+
+
+def body_of(model: Any) -> Any:
+    """The model without its output head."""
+    model = unwrapped(model)
+    body = model.base_model
+    return getattr(model, "model", body) if body is model else body  # some name a prefix that they do not have
 
 
 def watch_inputs(block: nn.Module) -> None:

@@ -8,17 +8,23 @@ from typing import Any
 from torch import Tensor
 from transformers import Cache
 
+from .shadow import unwrapped
+
 
 def cache_in(values: Mapping[str, Any]) -> Any:
     """The cache among a call's keywords or a model's outputs: `past_key_values`, `cache` or `layer_past`."""
     return next((value for value in values.values() if isinstance(value, Cache)), None)
 
 
+def cache_keyword(model: Any) -> str:
+    """The keyword by which the model takes a `Cache`."""
+    return _cache_keyword(type(unwrapped(model)))  # type: ignore[arg-type]
+
+
 @functools.cache
-def cache_keyword(kind: Any) -> str | None:
-    """The keyword by which this class of model takes a `Cache`."""
+def _cache_keyword(kind: Any) -> str:
     names = inspect.signature(kind.forward).parameters
-    return next((name for name in ("cache", "past_key_values") if name in names), None)
+    return next((name for name in ("cache", "cache_params") if name in names), "past_key_values")
 
 
 def empty_layer(layer: Any) -> None:

@@ -216,7 +216,7 @@ def plain():
     handle = module.register_forward_hook(lambda _, __, kwargs, out: seen.extend([kwargs, out[1]]), with_kwargs=True)
     cache, ids = transformers.DynamicCache(), torch.randint(3, 200, (2, 40), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        model(ids, **{cache_keyword(type(model)): cache})
+        model(ids, **{cache_keyword(model): cache})
     handle.remove()
     kwargs, attentions = seen
     return module, kwargs["hidden_states"], cache.layers[1].keys, cache.layers[1].values, attentions, kwargs

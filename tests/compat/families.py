@@ -1,0 +1,98 @@
+"""A tiny configuration of each model family. Every window is shorter than the tests' context."""
+
+import functools
+
+import torch
+import transformers
+
+from ..tiny import EOS, VOCAB, tiny_model
+
+WINDOW = 24
+MIXED = {"layer_types": ["sliding_attention", "full_attention", "full_attention"], "sliding_window": WINDOW}
+HYBRID = {"layer_types": ["linear_attention", "full_attention", "full_attention"], "head_dim": 16}
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+SHARED = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": WINDOW,
+    "num_kv_shared_layers": 2,
+    "head_dim": 16,
+    "vocab_size_per_layer_input": VOCAB,
+    "hidden_size_per_layer_input": 8,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 3,
+}
+
+RAGGED = {
+    "llama": {},
+    "mistral": {"sliding_window": None},
+    "qwen2": {**MIXED, "use_sliding_window": True},
+    "qwen3": {"head_dim": 16},
+    "qwen3_moe": EXPERTS,
+    "qwen2_moe": {**MIXED, **EXPERTS, "use_sliding_window": True, "shared_expert_intermediate_size": 16},
+    "phi": {"partial_rotary_factor": 0.5},
+    "phi3": {},
+    "gemma2": {**MIXED, "head_dim": 16, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
+    "gemma3_text": {**MIXED, "head_dim": 16},
+    "gemma3": {**MIXED, "head_dim": 16},
+    "gemma3n_text": {**SHARED, "laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 4},
+    "gemma4_text": {**SHARED, "global_head_dim": 32},
+    "olmo2": {},
+    "smollm3": {"no_rope_layers": [1, 0, 1]},
+    "gpt_oss": {**MIXED, "head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "gpt2": {},
+    "gpt_neox": {},
+    "deepseek_v3": LATENT,
+    "stablelm": {},
+}
+"""Families that run in the ragged batch."""
+
+SLIDING = {
+    "mistral": {"sliding_window": WINDOW},
+    "phimoe": {"sliding_window": WINDOW, "num_local_experts": 2},
+}
+"""Every layer has a window, so there is nothing to press."""
+
+ON_CACHE = {
+    "lfm2": {"layer_types": ["conv", "full_attention", "full_attention"]},
+    "qwen3_next": {**HYBRID, **LINEAR, **EXPERTS, "shared_expert_intermediate_size": 16},
+    "qwen3_5_text": {**HYBRID, **LINEAR},
+    "llama4_text": {
+        "head_dim": 16,
+        "no_rope_layers": [1, 0, 0],
+        "attention_chunk_size": WINDOW,
+        "floor_scale": 8,
+        "attn_scale": 1.0,
+        "num_local_experts": 2,
+        "intermediate_size_mlp": 32,
+    },
+}
+"""Families that run on a Transformers Cache."""
+
+FAMILIES = RAGGED | ON_CACHE | {"falcon": {}, "phimoe": {"num_local_experts": 2}}
+
+
+@functools.cache
+def family_model(family):
+    """Shared between tests, which must not change it."""
+    if family != "gemma3":
+        return tiny_model(family, **FAMILIES[family])
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=family_model("gemma3_text").config.to_dict(),
+        vision_config={**vision, "image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+        initializer_range=0.15,
+        eos_token_id=EOS,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return transformers.Gemma3ForConditionalGeneration(config).eval()
