@@ -87,7 +87,7 @@ class KVzapPress(Learned, ScorerPress):
         if found != self.model_type:
             raise ValueError(f"it holds the networks of model_type={found!r}, not {self.model_type!r}")
         width = None if found == "linear" else len(artefact.tensor("layers.0.0.bias", None))
-        sizes = {"input_dim": shape.hidden_size, "output_dim": shape.n_heads, "hidden_dim": width}
+        sizes: dict[str, Any] = {"input_dim": shape.hidden_size, "output_dim": shape.n_heads, "hidden_dim": width}
         with torch.device("meta"):
             model = KVzapModel(KVzapConfig(**sizes, n_modules=shape.n_layers))
         for i, network in enumerate(model.layers):

@@ -21,6 +21,8 @@ class Shape:
     group: int
     key_size: int
     hidden_size: int
+    amplitude: float
+    """The factor by which RoPE lengthens a query, which is not 1 under YaRN and longrope."""
     dtype: torch.dtype
     devices: Mapping[int, torch.device]
 
@@ -37,7 +39,9 @@ class Shape:
         config = model.config.get_text_config()
         n_layers = max(config.num_hidden_layers, *(spec.index + 1 for spec in specs))
         numbers, devices = tuple(spec.index for spec in pressed), {spec.index: spec.device for spec in specs}
-        return cls(n_layers, numbers, *sizes.pop(), config.hidden_size, model.dtype, devices)
+        rotary = next((model.get_submodule(spec.rope.module) for spec in pressed if spec.rope.module), None)
+        amplitude = float(getattr(rotary, "attention_scaling", 1.0))
+        return cls(n_layers, numbers, *sizes.pop(), config.hidden_size, amplitude, model.dtype, devices)
 
     def device(self, layer: int | None = None) -> torch.device:
         """Where a layer runs; by default, the first."""

@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from kvpress_like.checks import check_int, check_type
+from kvpress_like.compat.helpers import overridden
 from kvpress_like.layer import Layer
 from kvpress_like.press import Needs
 
-from ..scorers.expected import ExpectedAttentionPress
+from ..scorers.expected import ExpectedAttentionPress, in_future
 from .artefact import Artefact
-from .base import WEIGHTS, Learned, PathLike
+from .base import WEIGHTS, Learned, PathLike, shape_of
 from .downloads import from_hub
 from .shape import Shape
 
@@ -38,6 +39,7 @@ class ExpectedAttentionStatsPress(Learned, ExpectedAttentionPress):
 
     own_needs = Needs.LAYERS
     holder = "mu"
+    _amplitude = 1.0
 
     def validate(self) -> None:
         super().validate()
@@ -55,11 +57,28 @@ class ExpectedAttentionStatsPress(Learned, ExpectedAttentionPress):
     def given_path(self) -> PathLike | None:
         return self.stats_folder if self.path is None else self.path
 
+    def post_init_from_model(self, model: Any) -> None:
+        super().post_init_from_model(model)
+        self._amplitude = shape_of(model).amplitude
+
     def query_moments(self, layer: Layer) -> tuple[Tensor, Tensor]:
         def own(table: Tensor) -> Tensor:
             return table[layer.site.index].unflatten(0, (-1, layer.site.group))[layer.heads].to(layer.keys.device)
 
-        return own(self.mu).float(), own(self.cov).float()
+        return own(self.mu).float() * self._amplitude, own(self.cov).float() * self._amplitude**2
+
+    def future_moments(self, layer: Layer) -> tuple[Tensor, Tensor | None]:
+        if overridden(self, ExpectedAttentionStatsPress, "get_query_statistics", "apply_avg_rope"):
+            return super().future_moments(layer)
+        (mean, covariance), count = self.query_moments(layer), self.n_future_positions
+        return in_future(layer, mean, count), in_future(layer, in_future(layer, covariance, count).mT, count)
+
+    def get_query_statistics(self, module: nn.Module, hidden_states: Tensor) -> tuple[Tensor, Tensor | None]:
+        mean, covariance = (
+            table[module.layer_idx].to(hidden_states.device).expand(len(hidden_states), *table.shape[1:])
+            for table in (self.mu, self.cov)
+        )
+        return self.apply_avg_rope(module, mean, covariance if self.use_covariance else None, hidden_states.shape[1])
 
     def origin(self, model_id: str) -> Hashable:
         parts = model_id, self.dataset_name, self.num_samples, self.sample_seq_len, self.n_sink

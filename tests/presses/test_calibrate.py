@@ -21,7 +21,7 @@ from kvpress_like.presses.learned.calibration.names import KINDS, presses_named
 
 from ..tiny import TEXT, tiny_model, tiny_pipeline
 from .artefacts import learned_in, network, plain_run, rotated  # noqa: F401
-from .reference import attention, captured_layers
+from .reference import attention, captured_layers, kept
 
 WORDS = random.Random(0).choices(TEXT.split(), k=600)
 SAMPLE, UNSEEN = " ".join(WORDS[:500]), " ".join(WORDS[500:])
@@ -79,6 +79,20 @@ def test_query_recipes_follow_their_formulas(pipe, tmp_path):
         logits = (query * rotated(model, key, range(500))).sum(-1) / 4
         reach.append(logits.softmax(-1).cumsum(-1).mean((1, 2)))
     torch.testing.assert_close(found["head_scores"], torch.stack(reach) / torch.stack(reach).max(), atol=1e-4, rtol=0)
+
+
+def test_statistics_leave_out_yarns_amplitude_and_reach_a_users_override():
+    class Overriding(kv.ExpectedAttentionStatsPress):
+        def apply_avg_rope(self, *args):
+            return super().apply_avg_rope(*args)
+
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 256}
+    pipe, press = tiny_pipeline(tiny_model(rope_parameters=rope)), kv.ExpectedAttentionStatsPress(0.5)
+    calibrate(pipe, press, TEXT)
+    context = pipe.compress(TEXT, press)
+    queries = plain_run(pipe.model, context.token_ids)[1].q
+    torch.testing.assert_close(press.mu[1], queries[:, 4:].mean(1), atol=1e-4, rtol=0)
+    assert kept(pipe.compress(UNSEEN, Overriding(0.5))) == kept(pipe.compress(UNSEEN, press))
 
 
 def test_the_targets_are_kvzip_pluss_attention_to_the_first_copy(pipe):

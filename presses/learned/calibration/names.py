@@ -41,7 +41,7 @@ def presses_named(name: str) -> list[BasePress]:
     raise ValueError(f"cannot calibrate {name!r}{suggest(name.lower(), KINDS) or '; choose from ' + ', '.join(KINDS)}")
 
 
-def _descendants(cls: type) -> Iterator[type]:
+def _descendants(cls: Any) -> Iterator[type]:
     for child in cls.__subclasses__():
         yield from (child, *_descendants(child))
 

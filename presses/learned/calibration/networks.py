@@ -49,7 +49,7 @@ class Samples(Recipe):
             self.targets[layer].append(scores.T[self.rows(scores.shape[1])])
 
     def finish(self, progress: Callable[[int, int], None]) -> Artefact:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for layer in range(self.shape.n_layers):
             progress(layer, self.shape.n_layers)
             with torch.inference_mode(False), torch.enable_grad():

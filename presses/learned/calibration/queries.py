@@ -51,7 +51,8 @@ class QueryStatistics(Moments):
 
     def see_layer(self, layer: Layer) -> None:
         tokens = layer.tokens[self.press.n_sink :]
-        self.add(layer.site.index, layer.site.rope.rotate(tokens.queries.float(), -tokens.places))
+        queries = layer.site.rope.rotate(tokens.queries.float(), -tokens.places)
+        self.add(layer.site.index, queries / self.shape.amplitude)
 
     def finish(self, progress: Callable[[int, int], None]) -> Artefact:
         if self.shape.pressed and self.counts.max() < 2:
