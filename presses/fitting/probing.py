@@ -13,7 +13,6 @@ from kvpress_like.model.identity import ModelIdentity
 from kvpress_like.prefill import Prefill
 
 from .quiz import probes, room_after
-from .reference import obstacle_of
 
 LOGITS = 2**25  # the most to ask for in one call, unless one probe needs more
 
@@ -29,8 +28,9 @@ class Probe:
 @torch.inference_mode()
 def answer_probes(prefill: Prefill, count: int, length: int) -> list[Probe]:
     """The full cache's greedy answers, of up to `length` tokens, to `count` questions made from the context."""
-    if why := obstacle_of(prefill.runner):
-        raise ValueError(f"AutoPress cannot batch its probes on this model, since {why}: use FittedPress with a ratio")
+    if prefill.runner.on_cache:
+        name = type(prefill.runner.model).__name__
+        raise ValueError(f"AutoPress runs its probes as a batch, which {name} cannot: use FittedPress with a ratio")
     rows = [one.question + one.answer for one in probes(prefill, count)]
     longest, room = max(map(len, rows)), room_after(prefill)
     if room is not None and longest + length > room:

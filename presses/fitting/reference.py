@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from kvpress_like.admission import obstacle
 from kvpress_like.attention.partial import HIDDEN, Form, Part, attend, hide, merge
 from kvpress_like.entries import Entries
-from kvpress_like.model.runner import Runner
 from kvpress_like.model.shadow import Call
 from kvpress_like.prefill import Prefill, Replayed
 
@@ -21,8 +18,6 @@ from .quiz import references, room_after
 
 BATCH_TOKENS = 1024  # reference tokens held at once, which bounds the fit's memory
 SHARED_BYTES = 2**30  # targets up to this size are kept for the other ratios of a sweep
-
-_obstacles: WeakKeyDictionary[Runner, str | None] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,13 +57,6 @@ def targets(prefill: Prefill, start: int) -> Iterator[dict[int, Target]]:
     prefill.progress("fit", count, count)
 
 
-def obstacle_of(runner: Runner) -> str | None:
-    """Why several rows cannot share a pass of this model, or None if they can."""
-    if runner not in _obstacles:
-        _obstacles[runner] = obstacle(runner)
-    return _obstacles[runner]
-
-
 def observe(prefill: Prefill, rows: Sequence[Sequence[int]]) -> dict[int, Target]:
     """Run each row straight after the context, all in one pass if the model allows."""
     runner, first, lengths = prefill.runner, prefill.next_position, [len(row) for row in rows]
@@ -86,7 +74,7 @@ def observe(prefill: Prefill, rows: Sequence[Sequence[int]]) -> dict[int, Target
         output = target.output.unflatten(1, (runner.specs[i].group, -1)).to(call.value.dtype)
         return runner.skip_rest(call) if i + 1 == len(runner.specs) else output
 
-    if obstacle_of(runner):
+    if runner.on_cache:  # state outside attention would leak from row to row
         for row in rows:
             prefill.replay(row, note)
         return {i: Target.join(parts) for i, parts in found.items()}

@@ -77,11 +77,14 @@ def test_half_precision_and_short_contexts():
     assert [pipe.compress(text, press).report["chosen_ratio"] for text in ("", "a")] == [0, 0.5]
 
 
+@pytest.mark.filterwarnings("ignore:.*one row at a time")
 def test_what_it_cannot_do_is_refused(pipe):
     with pytest.raises(ValueError, match="no ratio or budget"):
         pipe.compress(TEXT, AutoPress(), budget=10)
     with pytest.raises(ValueError, match="leave out prefill_chunk_size"):
         pipe.compress(TEXT, AutoPress(), prefill_chunk_size=50)
+    with pytest.raises(ValueError, match="use FittedPress with a ratio"):
+        tiny_pipeline(family_model("lfm2")).compress(TEXT, AutoPress())
     short = tiny_pipeline(tiny_model(max_position_embeddings=160), tiny_tokenizer(template=False))
     with pytest.raises(ValueError, match=r"no room: pass max_context_length=\d+"):
         short.compress(TEXT, AutoPress())
