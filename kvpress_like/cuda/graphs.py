@@ -82,7 +82,7 @@ class HostWatch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with self:  # inference mode hands over composite operators whole, which hides what they do
-            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            if func.namespace == "aten" and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
         result, name = func(*args, **kwargs), func.overloadpacket.__name__
         if name in INDEXING:

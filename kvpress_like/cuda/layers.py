@@ -1,7 +1,7 @@
 """The model as the CUDA step runs it: a shadow whose attention is one opaque operator, so that its layers compile."""
 
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -90,6 +90,8 @@ def _copy_of(function: Callable[..., Any]) -> Callable[..., Any]:
 def _with_dynamic_length(compiled: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """One compilation serves all lengths above 1. Tensors that this misses cost one more, and no error."""
     for value in (*args, *kwargs.values()):
+        if isinstance(value, Mapping):
+            raise TypeError("its layers hand state to one another, so each would be compiled on its own")
         for one in value if isinstance(value, tuple) else [value]:
             if isinstance(one, Tensor) and one.dim() in (2, 3) and one.shape[0] == 1 and one.shape[1] > 1:
                 torch._dynamo.maybe_mark_dynamic(one, 1)

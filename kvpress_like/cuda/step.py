@@ -102,11 +102,18 @@ class CudaStep:
     def _watch(self, spans: Sequence[Span], shape: Shape) -> None:
         if self.capturing:
             step = self._planned(spans, shape)
-            with HostWatch(step.plan.ids.device) as watch:
-                self.plain(step)
-            if watch.found is not None:
+            try:
+                with HostWatch(step.plan.ids.device) as watch:
+                    self.plain(step)
+                why = watch.found and f"its forward goes through the host, in {watch.found}"
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                self.plain(step)  # raises if the fault is not the watch's
+                why = reason(error)
+            if why:
                 self.compiled = None  # such layers do not compile whole either
-                self._stop_capturing(f"its forward goes through the host, in {watch.found}")
+                self._stop_capturing(why)
         self.watched = True
 
     def _capture(self, spans: Sequence[Span], shape: Shape) -> _Graph | None:

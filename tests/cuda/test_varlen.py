@@ -14,8 +14,8 @@ from kvpress_like.entries import Entries
 FORMS = [Form(0.3), Form(0.3, window=6), Form(0.3, softcap=1.5)]
 
 
-def documented(q, k, v, cu_q, cu_k, max_q, max_k, softmax_scale, causal, window_size=(-1, -1), softcap=0.0):
-    """`flash_attn_varlen_func` as its documentation defines it."""
+def stand_in(q, k, v, cu_q, cu_k, max_q, max_k, softmax_scale, causal, window_size=(-1, -1), softcap=0.0):
+    """What `flash_attn_varlen_func` computes."""
     assert causal
     assert cu_q.dtype == cu_k.dtype == torch.int32
     assert all(part.is_contiguous() for part in (q, k, v, cu_q, cu_k))
@@ -40,7 +40,7 @@ def fresh_trials():
 @pytest.fixture
 def package(monkeypatch):
     module = types.ModuleType("flash_attn")
-    module.__spec__, module.flash_attn_varlen_func = ModuleSpec("flash_attn", None), documented
+    module.__spec__, module.flash_attn_varlen_func = ModuleSpec("flash_attn", None), stand_in
     monkeypatch.setitem(sys.modules, "flash_attn", module)
     return module
 
@@ -51,7 +51,7 @@ def built_in(monkeypatch):
 
     def forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale, **window):
         sizes = window.get("window_size_left", -1), window.get("window_size_right", -1)
-        return documented(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, sizes), *[torch.empty(0)] * 4
+        return stand_in(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, sizes), *[torch.empty(0)] * 4
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", forward, "CPU")
@@ -71,7 +71,7 @@ def assert_like_plain(form, count):
 
 @pytest.mark.parametrize("count", [1, 9])
 @pytest.mark.parametrize("form", FORMS)
-def test_the_package_gets_the_layout_it_documents(package, form, count):
+def test_the_package_gets_its_layout(package, form, count):
     assert_like_plain(form, count)
     assert varlen._choose(inputs(count)[0], form) is varlen._package
 
@@ -84,7 +84,7 @@ def test_pytorchs_own_serves_without_the_package(built_in, monkeypatch, form):
 
 
 def test_a_package_that_ignores_the_window_is_dropped_with_a_warning(package, built_in):
-    package.flash_attn_varlen_func = lambda *args, window_size, **kwargs: documented(*args, **kwargs)
+    package.flash_attn_varlen_func = lambda *args, window_size, **kwargs: stand_in(*args, **kwargs)
     with pytest.warns(UserWarning, match="flash-attn package failed its trial.*off by"):
         assert_like_plain(FORMS[1], 9)
 
