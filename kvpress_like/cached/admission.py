@@ -80,8 +80,9 @@ def _cache_trial(runner: Runner) -> bool:
     for one_by_one in (False, True):
         try:
             expected = shadow(input_ids=ids, use_cache=True).logits[0, N_CONTEXT:]
-            if (cache := cache_in(shadow(input_ids=ids[:, :N_CONTEXT], use_cache=True))) is None:
-                reason = "it keeps no Transformers Cache"
+            cache = cache_in(shadow(input_ids=ids[:, :N_CONTEXT], use_cache=True))
+            if not hasattr(cache, "layers"):
+                reason = "it does not keep a decoder's Cache"
                 break
             # Twice, since state outside the cache would leak from one row into the next.
             if not any(differ(_go_on(shadow, fork(cache), ids, one_by_one), expected, runner) for _ in range(2)):

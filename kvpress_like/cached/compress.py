@@ -18,7 +18,7 @@ from ..prefill import Variant
 from ..press import BasePress, Needs
 from ..prompt import ContextPrompt
 from .admission import check_pressable
-from .context import CacheContext, one_by_one
+from .context import CacheContext, one_by_one, private
 from .dense import KEPT, fork, kept_of, nbytes, stripped
 from .forward import Settings, lay_out
 from .hooks import Block, opened
@@ -78,6 +78,7 @@ def compress_on_cache(engine: Engine, prompt: ContextPrompt, variant: Variant, r
         full_bytes=full_bytes,
         placement=(runner.model.device, runner.model.dtype),
         shadow=None if decode_press is None or shadow is runner.cache_shadow else shadow,
+        spare=private(decode_press),
         versions=[(keys, keys._version) for keys in shared if keys is not None],
     )
 
@@ -100,13 +101,11 @@ def _prefill(runner: Runner, shadow: Any, block: Block, ids: torch.Tensor, cache
 
 
 def _decode_press(press: BasePress | None) -> BasePress | None:
-    from ..engine import _snapshot
-
     if press is None or press.overrides("__call__"):
         return press if press is not None and press.needs & Needs.STEPS else None
     if press.needs & Needs.HOOK:
         return press
-    return _snapshot(press) if press.needs & Needs.STEPS else None
+    return private(press) if press.needs & Needs.STEPS else None
 
 
 def _length(layer: Any) -> int:

@@ -36,6 +36,8 @@ class CacheContext(CompressedContext):
     placement: Any = None
     shadow: Any = None
     """The modules that a user's hook has seen, and may have left something on."""
+    spare: BasePress | None = None
+    """A copy of a press with a hook of its own, as the prefill left it."""
     versions: Sequence[tuple[Tensor, int]] = field(default_factory=tuple)
     """The tensors shared with the caller's cache, each with its count of writes."""
 
@@ -118,7 +120,7 @@ class CacheBatch:
         if press is not None and press.needs & Needs.HOOK:
             # A hook may keep state on the modules or on itself, which rows that run side by side must not share.
             shadow = shadow_of(context.shadow or shadow, None)
-            press = _private(press) if any(row.block.press is press for row in self.rows.values()) else press
+            press = private(context.spare) if any(row.block.press is press for row in self.rows.values()) else press
         return _Row(cache, shadow, Block(press, Settings(no_prompts, seed=feed.seed, prefilling=False)))
 
 
@@ -126,12 +128,13 @@ def one_by_one(runner: Runner) -> bool:
     return runner.on_cache and stepwise(runner)
 
 
-def _private(value: Any) -> Any:
+def private(value: Any) -> Any:
+    """A copy of a press, with lists and dicts of its own."""
     if isinstance(value, BasePress):
         value = copy.copy(value)
-        vars(value).update({name: _private(item) for name, item in vars(value).items()})
+        vars(value).update({name: private(item) for name, item in vars(value).items()})
     elif isinstance(value, list | dict):
         value = copy.copy(value)
         for key in range(len(value)) if isinstance(value, list) else value:
-            value[key] = _private(value[key])
+            value[key] = private(value[key])
     return value

@@ -103,7 +103,7 @@ class Forked(DynamicLayer):
     """Shares a dense layer's tensors for good, and holds only what is added, so that many rows can be alive at once."""
 
     def __init__(self, layer: Any) -> None:
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self.added = self.keys[:, :, :0], self.values[:, :, :0]
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

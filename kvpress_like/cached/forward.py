@@ -49,13 +49,15 @@ class Forward:
     def __init__(self, runner: Runner, blocks: Sequence[Block], inputs: dict[str, Any]) -> None:
         self.runner, self.blocks, self.settings = runner, blocks, blocks[0].settings
         self.presses = [block.press for block in blocks if block.press is not None]
-        self.cache, self.ids, self.mask = cache_in(inputs), inputs.get("input_ids"), inputs.get("attention_mask")
+        self.cache = cache_in(inputs)
+        self.ids: Any = inputs.get("input_ids")
+        self.mask: Any = inputs.get("attention_mask")
         self.always_ragged = self.settings.ragged or reads_cache_length(runner)
         self.changes: dict[str, Any] = {}
         self.visit: Visit | None = None
         self.shared: dict[int, list[Entries]] = {}
         """By layer, the rows that it attended to, for the layers that read its keys."""
-        self.finishers: list[BasePress] = []
+        self.finishers: dict[int, BasePress] = {}
         """The presses that have yet to see all layers at once."""
         self.given_ids: list[list[int]] | None = None
         self._prepared: dict[int, list[BasePress]] = {}
@@ -132,8 +134,8 @@ class Forward:
         if kept is not None and isinstance(first, Ragged):
             since = [held.n_tail for held in kept.rows]
         else:
-            since = self.real_since(self.seen - (kept.columns if kept else 0) + self.count)[:, : -self.count]
-            since = since.sum(1).tolist()
+            real = self.real_since(self.seen - (kept.columns if kept else 0) + self.count)
+            since = real[:, : -self.count].sum(1).tolist()
         before = [(0, 0)] * self.batch if kept is None else [(h.n_read, h.entries.next_position) for h in kept.rows]
         rows = list(zip(before, since, fresh, strict=True))
         return [read + n + new for (read, _), n, new in rows], [end + n for (_, end), n, _ in rows]
@@ -165,9 +167,12 @@ class Forward:
         return Visit(self, i, {"cache": self.cache})
 
     def note_ids(self) -> None:
-        read = getattr(self.cache, READ, None) if self.seen else self.real.new_empty(self.batch, 0, dtype=torch.long)
+        """Keep the ids on the cache, so that `_line_up` can recognise those that are fed again."""
+        read: Any = (
+            getattr(self.cache, READ, None) if self.seen else self.real.new_empty(self.batch, 0, dtype=torch.long)
+        )
         known = self.ids is not None and read is not None and read.shape == (self.batch, self.seen)
-        setattr(self.cache, READ, torch.cat([read, self.ids], 1) if known else None)  # type: ignore[list-item]
+        setattr(self.cache, READ, torch.cat([read, self.ids], 1) if known else None)
 
     def settle(self) -> None:
         """The model builds one mask for all its layers, so without our hooks they are either all alike or all ours."""

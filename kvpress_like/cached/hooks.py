@@ -63,7 +63,7 @@ class Harness:
     """Our hooks on one model, for as long as any block is open on it."""
 
     def __init__(self, runner: Runner, model: Any) -> None:
-        self.runner, self.blocks = runner, list[Block]()
+        self.runner, self.blocks, self.on_shadow = runner, list[Block](), model is not runner.model
         self.modules = {model.get_submodule(spec.name): i for i, spec in enumerate(runner.specs)}
         parts = runner.specs[0].name.split(".")
         above = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts)))
@@ -94,15 +94,16 @@ class Harness:
             vars(module).pop("rotary_emb", None)
 
     def own_blocks(self) -> list[Block]:
-        """This thread's. One without any, such as a streamer's worker, takes those of the latest to open one."""
+        """This thread's. On a user's model one without any, such as a streamer's worker, takes the latest thread's."""
         blocks = list(self.blocks)
-        threads = [block.thread for block in blocks]
+        threads = [] if self.on_shadow else [block.thread for block in blocks]
         thread = threading.get_ident() if threading.get_ident() in threads or not threads else threads[-1]
         return [block for block in blocks if block.thread == thread]
 
-    def _begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # The defaults serve another thread's call that meets a hook while it is half added or half removed.
+    def _begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
         # A shadow made inside a block has copies of these hooks, which are not meant for it.
-        if module not in self.entries or not (blocks := self.own_blocks()):
+        if kwargs is None or module not in self.entries or not (blocks := self.own_blocks()):
             return None
         outer = current.get()
         if outer in self.running and self.entries.index(self.running[outer][0]) < self.entries.index(module):
@@ -133,14 +134,14 @@ class Harness:
         if output is None or forward.cache is None:
             return
         block = forward.blocks[0]
-        for press in forward.finishers:
+        for press in forward.finishers.values():
             block.report.update(finish(forward, press))
         if block.settings.regime is None:  # the caller is not the pipeline
             forward.note_ids()
         record = block.records.setdefault(forward.cache, Record())
         record.stamp, record.latest, forward.cache = _stamp(forward), forward, None
 
-    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
         forward = current.get()
         if module not in self.modules or forward not in self.running:
             return
@@ -159,7 +160,7 @@ class Harness:
 
         divert(module, attend)
 
-    def _after(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+    def _after(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> Any:
         forward = current.get()
         if module not in self.modules or forward not in self.running or (visit := forward.visit) is None:
             return None
@@ -260,9 +261,8 @@ def _inside(press: BasePress) -> list[BasePress]:
 
 def _press(press: BasePress, forward: Forward, visit: Visit) -> None:
     block = forward.blocks[0]
-    if forward.prefilling:
-        if press.needs & (Needs.CONTEXT | Needs.NEW_POSITIONS) and not any(press is p for p in forward.finishers):
-            forward.finishers.append(press)
+    if forward.prefilling and press.needs & (Needs.CONTEXT | Needs.NEW_POSITIONS):
+        forward.finishers[id(press)] = press
     before = [visit.with_tokens(b) for b in range(forward.batch)]
     after = []
     for b, layer in enumerate(before):

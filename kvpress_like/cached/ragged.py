@@ -44,7 +44,7 @@ class Ragged(ABC):
         if not isinstance(layer, Ragged):
             empty_layer(layer)
             vars(layer).update(sharers=sharers, window=window, awaited=False)
-            layer.is_initialized, layer.__class__ = True, _ragged_class(type(layer))
+            layer.is_initialized, layer.__class__ = True, _ragged_class(layer.__class__)
 
     def _as_it_was(self) -> dict[str, Any]:
         ours = (KEPT, "sharers", "window", "n_croppable", "awaited")
@@ -92,7 +92,9 @@ class Ragged(ABC):
         kept = self.kvpress_like_kept = Kept(tuple(rows), kept.columns + keys.shape[2], kept.moved)
         self.awaited, self.n_croppable = False, self.n_croppable + keys.shape[2] if real.all() else 0
         seen = self.rows()
-        if max(held.n_tail for held in rows) >= (self.window or getattr(self, "residual_length", torch.inf)):
+        # The tail joins the rest once it fills the window, or is due to be quantised.
+        limit = self.window or getattr(self, "residual_length", None)
+        if limit is not None and max(held.n_tail for held in rows) >= limit:
             whole = seen if self.window is None else [entries.windowed(self.window) for entries in seen]
             pairs = zip(whole, rows, strict=True)
             self.store(replace(kept, rows=tuple(Held(entries, held.n_read + held.n_tail) for entries, held in pairs)))

@@ -59,7 +59,7 @@ class CachePrefill(Prefill):
 def finish(forward: Forward, press: BasePress) -> Mapping[str, Any]:
     """Run `press_context` on each row of a finished prefill, and store the result. Gives the first row's report."""
     runner, settings = forward.runner, forward.settings
-    prompts, n_opening = settings.prompts() if press.needs & Needs.CONTEXT else None, settings.n_opening
+    prompts: Any = settings.prompts() if press.needs & Needs.CONTEXT else None
     visits = [forward.look(i) for i in range(len(runner.specs))]
     stateful = bool(press.needs & Needs.CONTEXT) and runner.on_cache
     before, after = [], []
@@ -67,11 +67,11 @@ def finish(forward: Forward, press: BasePress) -> Mapping[str, Any]:
         for b, own in enumerate(forward.prepared(press)):
             ids = [0] * forward.n_read[b] if forward.ids is None else forward.ids[b][forward.real[b]].tolist()
             layers = [_plain(visit.layer(b).pack(), visit.spec.window) for visit in visits]
-            opening = _n_opening(prompts, ids) if n_opening is None else n_opening
+            opening = _n_opening(prompts, ids) if settings.n_opening is None else settings.n_opening
             fields = runner, prompts, ids, layers, 0, opening, forward.regime, settings.seed
             prefill = CachePrefill(
                 *fields, cache=forward.cache if stateful else None, row=b, has_ids=forward.ids is not None
-            )  # type: ignore[arg-type]
+            )
             prefill = prefill if settings.progress is None else replace(prefill, progress=settings.progress)
             before.append(layers)
             after.append(finish_chunk(Variant(own), prefill))

@@ -76,9 +76,9 @@ class Visit:
                 keys, values = self._dense or extract_keys_and_values(self.cache, self.index)
                 real = forward.real_since(keys.shape[2] - (kept.rows[0].entries.lengths[0] if kept else 0))
                 real, places = real.to(keys.device), forward.places.to(keys.device)
+                held = kept.rows if kept else [None] * len(keys)
                 self._rows = [
-                    dense_row(site, keys[b], values[b], kept and kept.rows[b], real[b], places[b], forward.n_read[b])
-                    for b in range(len(keys))
+                    dense_row(site, *row) for row in zip(keys, values, held, real, places, forward.n_read, strict=True)
                 ]
         return self._rows
 

@@ -70,12 +70,12 @@ def through_compress(press: BasePress, layer: Layer) -> Layer:
     if not layer.width:
         return layer
     whole = _all_heads(layer)
-    module, *rest = _arguments(whole)
+    module, hidden, _, _, attentions, kwargs = _arguments(whole)
     given: Given = vars(module)[GIVEN]
     # The method may write into its arguments, and other presses share this layer.
-    rest[1:3] = given.keys, given.values = given.keys.clone(), given.values.clone()
+    given.keys, given.values = given.keys.clone(), given.values.clone()
     given.layer = replace(whole, keys=given.keys[0], values=given.values[0])
-    keys, values = _checked(press, whole, press.compress(module, *rest))
+    keys, values = _checked(press, whole, press.compress(module, hidden, given.keys, given.values, attentions, kwargs))
     masked = module.masked_key_indices
     known = (one for k, v, m, one in given.results if m is masked and k.equal(keys) and v.equal(values))
     if (result := next(known, None)) is None:

@@ -80,7 +80,7 @@ def find_layout(model: nn.Module, at_zero: Tensor, moved: Tensor, shift: int) ->
     errors = [float((one.bind(model, 0).rotate(at_zero.float(), steps) - moved).norm()) for one in layouts]
     if min(errors) <= 0.1 * float(moved.float().norm()):
         return layouts[errors.index(min(errors))]
-    absolute = not rotaries and not any("rot" in name for name in vars(model.config))  # type: ignore[arg-type]
+    absolute = not rotaries and not any("rot" in name for name in vars(model.config))
     return RopeLayout(known=absolute)
 
 

@@ -138,7 +138,10 @@ class Runner:
         return logits if len(logits) == len(wanted) else logits[index.to(logits.device)]
 
     def _pass(self, attend: Attend, regimes: Sequence[tuple[int, int]]) -> Pass:
-        return Pass(lambda call: attend(self.order[call.module], call).flatten(0, 1).transpose(0, 1)[None], regimes)
+        def output(call: Call) -> Tensor:
+            return attend(self.order[call.module], call).flatten(0, 1).transpose(0, 1)[None].contiguous()
+
+        return Pass(output, regimes)
 
     def skip_rest(self, call: Call) -> Tensor:
         """Stands in for the last layer's attention when only the cache is wanted, and spares the MLP after it."""

@@ -42,7 +42,7 @@ RAGGED = {
     "phi3": {},
     "gemma2": {**MIXED, "head_dim": 16, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
     "gemma3_text": {**MIXED, "head_dim": 16},
-    "gemma3": {**MIXED, "head_dim": 16},
+    "gemma3": {},
     "gemma3n_text": {**SHARED, "laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 4},
     "gemma4_text": {**SHARED, "global_head_dim": 32},
     "olmo2": {},
@@ -65,6 +65,7 @@ ON_CACHE = {
     "lfm2": {"layer_types": ["conv", "full_attention", "full_attention"]},
     "qwen3_next": {**HYBRID, **LINEAR, **EXPERTS, "shared_expert_intermediate_size": 16},
     "qwen3_5_text": {**HYBRID, **LINEAR},
+    "qwen3_5": {},
     "llama4_text": {
         "head_dim": 16,
         "no_rope_layers": [1, 0, 0],
@@ -77,22 +78,27 @@ ON_CACHE = {
 }
 """Families that run on a Transformers Cache."""
 
+VISION = {
+    "gemma3": {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 64},
+    "qwen3_5": {"depth": 1, "num_heads": 1, "out_hidden_size": 64, "num_position_embeddings": 4},
+}
+"""The conditional-generation classes, around the text model of the same name."""
+
 FAMILIES = RAGGED | ON_CACHE | {"falcon": {}, "phimoe": {"num_local_experts": 2}}
 
 
 @functools.cache
 def family_model(family):
     """Shared between tests, which must not change it."""
-    if family != "gemma3":
+    if family not in VISION:
         return tiny_model(family, **FAMILIES[family])
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(
-        text_config=family_model("gemma3_text").config.to_dict(),
-        vision_config={**vision, "image_size": 8, "patch_size": 4},
-        mm_tokens_per_image=4,
+    config = transformers.AutoConfig.for_model(
+        family,
+        text_config=family_model(f"{family}_text").config.to_dict(),
+        vision_config={"hidden_size": 8, "intermediate_size": 8, "patch_size": 4, **VISION[family]},
         initializer_range=0.15,
         eos_token_id=EOS,
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        return transformers.Gemma3ForConditionalGeneration(config).eval()
+        return transformers.AutoModelForImageTextToText.from_config(config).eval()

@@ -124,7 +124,7 @@ def test_shapes_are_kvpress_s(pipe):
         *((family, "head-wise") for family in ("gemma3", "gemma4_text", "gpt_oss", "deepseek_v3", "gpt2")),
         ("gemma3_text", "rerotating"),
         ("lfm2", "whole-context"),
-        ("qwen3_5_text", "even"),
+        ("qwen3_5", "even"),
     ],
 )
 def test_a_padded_row_generates_what_it_does_alone(family, name):

@@ -1,5 +1,6 @@
 """The pipeline on a Transformers Cache: `cache=`, and presses with a `forward_hook` or a `__call__` of their own."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -71,6 +72,15 @@ def test_a_quantized_cache(pipe, quanto, name):
     assert 0 < (exact - rounded).abs().mean() < (exact - exact.roll(1, 0)).abs().mean() / 2
 
 
+def test_threads_with_and_without_a_press_share_a_pipeline(pipe):
+    def answer(name):
+        return ask(pipe, press=name and PRESSES[name](), cache=DynamicCache())
+
+    names = [None, "head-wise", "decode-time"]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(answer, names * 2)) == [answer(name) for name in names] * 2
+
+
 def test_short_contexts():
     bare = tiny_pipeline(tokenizer=tiny_tokenizer(template=False, bos=False))
     for text in ("", "a"):
@@ -140,6 +150,21 @@ def test_a_hook_acts_while_answering(pipe):
     ours.prefilling_press.compression_ratio = 1 - 50.5 / pipe.compress(TEXT).n_tokens
     assert ask(pipe, press=press) == pytest.approx(ask(pipe, press=ours), abs=1e-4)
     assert press.lengths == [50] * 3 * 5
+
+
+def test_each_question_starts_from_a_hook_s_state_after_the_prefill(pipe):
+    seen = []
+
+    class Counting(kv.BasePress):
+        calls = 0
+
+        def forward_hook(self, module, input, kwargs, output):
+            self.calls += module.layer_idx == 0
+            seen.append(self.calls)
+            return output
+
+    ask(pipe, press=Counting())
+    assert seen[::3] == [1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5, 5, 5]
 
 
 def test_a_hook_in_a_padded_batch(pipe):

@@ -127,7 +127,7 @@ def test_a_model_with_only_windows_says_that_nothing_is_pressed(name):
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("falcon", {"alibi": True}), ("bloom", {}), ("gptj", {"rotary_dim": 8}), ("mamba", {"state_size": 4})],
+    [("falcon", {"alibi": True}), ("bloom", {}), ("mpt", {}), ("mamba", {"state_size": 4})],
 )
 def test_a_model_that_cannot_be_pressed_answers_and_refuses_a_press(name, settings):
     pipe = tiny_pipeline(tiny_model(name, **settings))
@@ -187,11 +187,12 @@ def test_device_map(name, offloaded, tmp_path):
 
     plain = tiny_pipeline(family_model(name))
     plain.model.save_pretrained(tmp_path / "model")
-    if offloaded == "cpu":
-        model = accelerate.cpu_offload(type(plain.model).from_pretrained(tmp_path / "model"), torch.device("cpu"))
+    main = torch.device("cpu") if offloaded == "cpu" else "cpu"
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm"], main)
+    places |= dict.fromkeys(["model.layers.1", "model.layers.2", "lm_head"], offloaded)
+    if offloaded == "cpu":  # accelerate takes the device object for an accelerator, and brings each layer to it in turn
+        model = accelerate.dispatch_model(type(plain.model).from_pretrained(tmp_path / "model"), places, main)
     else:
-        places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm"], "cpu")
-        places |= dict.fromkeys(["model.layers.1", "model.layers.2", "lm_head"], "disk")
         model = type(plain.model).from_pretrained(tmp_path / "model", device_map=places, offload_folder=tmp_path)
     assert model.model.layers[1].self_attn.o_proj.weight.is_meta
     pipe = transformers.pipeline(kv.TASK, model=model, tokenizer=tiny_tokenizer())

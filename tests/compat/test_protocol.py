@@ -11,7 +11,6 @@ from transformers.models.llama.modeling_llama import repeat_kv, rotate_half
 
 import kvpress_like as kv
 from kvpress_like import utils
-from kvpress_like.compat import adapter
 from kvpress_like.compat.aliases import module_name
 from kvpress_like.compat.matching import origins
 from kvpress_like.model.versions import cache_keyword
@@ -162,6 +161,30 @@ def test_a_head_wise_built_in_is_called_from_compress(pipe, copy):
     assert kept(pipe, Wrapper()) == kept(pipe, press)
 
 
+def test_expected_attention_s_statistics_can_be_overridden(pipe):
+    class Same(kv.ExpectedAttentionPress):
+        def apply_avg_rope(self, module, mu, cov, q_len):
+            return super().apply_avg_rope(module, mu, cov, q_len)
+
+    class NoCovariance(kv.ExpectedAttentionPress):
+        def get_query_statistics(self, module, hidden_states):
+            return super().get_query_statistics(module, hidden_states)[0], None
+
+    assert kept(pipe, Same(0.5)) == kept(pipe, kv.ExpectedAttentionPress(0.5))
+    assert kept(pipe, NoCovariance(0.5)) == kept(pipe, kv.ExpectedAttentionPress(0.5, use_covariance=False))
+
+
+def test_a_rerotating_subclass_goes_on_from_the_cache_s_length(pipe):
+    class Mine(kv.KeyRerotationPress):
+        def compress(self, module, hidden_states, keys, values, attentions, kwargs):
+            scores = self.press.score(module, hidden_states, keys, values, attentions, kwargs)
+            index = scores.topk(keys.shape[2] // 2).indices.sort().values
+            return self.rerotate_keys(module, index, keys), values.take_along_dim(index[..., None], 2)
+
+    expected = logprobs(pipe, kv.KeyRerotationPress(kv.KeyDiffPress(0.5)))
+    assert logprobs(pipe, Mine(kv.KeyDiffPress(0.5))) == pytest.approx(expected, abs=1e-4)
+
+
 def test_a_slice_is_scored_at_its_true_positions(pipe):
     class FirstPart(kv.ScorerPress):
         def score(self, module, hidden_states, keys, values, attentions, kwargs):
@@ -234,14 +257,17 @@ def test_built_ins_run_on_a_plain_model_s_module(plain):
 
 @torch.no_grad()
 def test_the_helpers(plain):
-    module, hidden, keys, _, attentions, kwargs = plain
+    module, hidden, keys, values, attentions, kwargs = plain
     cos, sin = (part[:, None] for part in kwargs["position_embeddings"])
-    window = adapter.window_attention(module, hidden, keys, 8, kwargs["position_embeddings"])
+    window = kv.SnapKVPress.compute_window_attention(module, hidden, keys, 8, kwargs["position_embeddings"])
     torch.testing.assert_close(window, attentions[:, :, -8:, :-8])
+    blocks = module.o_proj.weight.T.unflatten(0, (2, 2, 16))
+    norms = (values[:, :, None] @ blocks).abs().sum(-1).mean(2)
+    torch.testing.assert_close(kv.CriticalKVPress.vwl1norm(values, module), norms)
     unturned = utils.get_prerope_key_states(module, hidden)
     torch.testing.assert_close(unturned * cos + rotate_half(unturned) * sin, keys)
     chosen = unturned[:, :, 5::7]
-    moved = adapter.rerotate_keys(module, torch.arange(5, 40, 7).expand(2, 2, -1), keys)
+    moved = kv.KeyRerotationPress.rerotate_keys(module, torch.arange(5, 40, 7).expand(2, 2, -1), keys)
     torch.testing.assert_close(moved, chosen * cos[:, :, :5] + rotate_half(chosen) * sin[:, :, :5], atol=1e-4, rtol=0)
 
 
