@@ -48,7 +48,13 @@ class Recorder:
             with _capturing, torch.cuda.stream(self.stream):
                 for _ in range(2):  # libraries set themselves up for a stream on first use
                     work()
-                with _uncollected(), torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+                # Begun in inference mode, a capture leaves the generator a state that the user's own could not update.
+                with (
+                    _uncollected(),
+                    torch.inference_mode(False),
+                    torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"),
+                    torch.inference_mode(),
+                ):
                     output = work()
         finally:
             torch.cuda.current_stream().wait_stream(self.stream)

@@ -18,7 +18,7 @@ from .kernels import attend_shares, merge_shares
 from .plan import NARROW_ROWS, Planner, Sections, Shape
 
 STAGE_BYTES = 2**15  # keys and values that a program loads at once; with two in flight, two programs fit on a processor
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+TOLERANCE = {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # the twin's float32 may be TF32
 
 
 def settings(spec: LayerSpec, tile_tokens: int) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -115,8 +115,8 @@ class Planner:
         self.specs, self.programs = specs, programs
         self.heads, self.group = max(spec.n_heads for spec in specs), max(spec.group for spec in specs)
         self.table_width = len(Table._fields) + self.heads
-        # A wide tile of float32 or of very large heads would not fit in registers.
-        small = all(spec.dtype.itemsize == 2 and max(spec.key_size, spec.value_size) <= 256 for spec in specs)
+        # A wide tile of float32 or of larger heads would not fit in the registers and shared memory of every card.
+        small = all(spec.dtype.itemsize == 2 and max(spec.key_size, spec.value_size) <= 128 for spec in specs)
         self.tile_tokens = [max(1, rows // self.group) for rows in (NARROW_ROWS, WIDE_ROWS if small else NARROW_ROWS)]
         self._sources: dict[tuple[int, ...], _Source] = {}
 

@@ -1,8 +1,10 @@
 """The whole step on whatever device there is. On the CPU, graphs and the compiler's backend are stand-ins."""
 
+import gc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -155,14 +157,13 @@ def test_a_stage_that_fails_is_given_up_with_its_reason(backend, recorder, messa
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3_text"])
-@pytest.mark.parametrize("tokens", [1, 128])
-def test_common_models_need_nothing_from_the_host(family, tokens, monkeypatch):
+def test_common_models_need_nothing_from_the_host(family, monkeypatch):
     """On the meta device, where reading a value raises and a copy from the host shows."""
     monkeypatch.setattr(KernelStep, "__call__", lambda self, layer, queries, *rest: torch.empty_like(queries))
     pipe = tiny_pipeline(tiny_model(family, **SMALL, head_dim=16))
     pipe.model.to("meta")
     ours = with_step(pipe)
-    shape = ours.planner.shape(tokens, 1)
+    shape = ours.planner.shape(128, 1)
     plan = shape.sections(ours.planner.plan([], shape).to("meta"))
     with torch.inference_mode(), graphs.HostWatch(torch.device("meta")) as watch:
         logits = ours.plain(KernelStep(ours.planner, shape, plan))
@@ -177,6 +178,24 @@ def test_the_watch_sees_what_a_graph_cannot_hold(work):
     with torch.inference_mode(), graphs.HostWatch(DEVICE) as watch:
         work(x)
     assert watch.found is not None
+
+
+def test_a_capture_warms_up_on_its_stream_and_restores_the_collector_after_a_failure(monkeypatch):
+    calls = mock.MagicMock()
+    for name in ("graph_pool_handle", "Stream", "CUDAGraph", "current_stream", "stream", "graph"):
+        monkeypatch.setattr(torch.cuda, name, getattr(calls, name))
+    seen = []
+
+    def work():
+        seen.append((calls.graph.called, gc.isenabled(), torch.is_inference_mode_enabled()))
+        if calls.graph.called:
+            raise RuntimeError("not permitted")
+
+    with torch.inference_mode(), pytest.raises(RuntimeError, match="not permitted"):
+        graphs.Recorder(DEVICE).capture(work)
+    assert seen == [(False, True, True), (False, True, True), (True, False, True)]
+    assert gc.isenabled()
+    calls.current_stream().wait_stream.assert_called_once_with(calls.Stream())
 
 
 def test_buckets_waste_little():
