@@ -68,6 +68,8 @@ def refill(layer: Any, keys: Tensor, values: Tensor) -> None:
         layer.update(keys, values)
     else:
         layer.keys, layer.values = keys, values
+        if hasattr(layer, "cumulative_length"):  # a sliding layer whose window is too long to matter
+            layer.cumulative_length = keys.shape[2]
 
 
 def dense_row(

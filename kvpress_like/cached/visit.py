@@ -47,7 +47,7 @@ class Visit:
         elif isinstance(self.store, Ragged):
             rows = self._entries = self.store.extend(call.key, call.value, forward.real.to(call.key.device))
             self.n_columns = columns(self.store)
-        elif forward.pressed and not getattr(self.store, "is_sliding", False) and not self._fits(call):
+        elif forward.pressed and not self._fits(call):
             rows = [self.layer(b).pack() for b in range(len(call.query))]
         if rows is None:
             return delegate(call)
@@ -56,7 +56,9 @@ class Visit:
         return attend_rows(call.query, rows, forward.real, self.site.form), None
 
     def _fits(self, call: Call) -> bool:
-        if self.forward.padded or self.spec.window is not None:
+        if self.spec.window is not None:
+            return bool(getattr(self.store, "is_sliding", False))  # its mask is then sized by layers of its own kind
+        if self.forward.padded:
             return False
         if call.mask is None:
             return call.query.shape[2] == 1 or "flash" in plain_config(call.module)._attn_implementation
@@ -146,8 +148,9 @@ class Visit:
             if not self.holds_what_it_attends_to():
                 raise ValueError(f"{type(module).__name__} caches latents, which a forward_hook cannot press")
             keys, values = extract_keys_and_values(self.cache, self.index)
-            if self.forward.prefilling and not is_quantized(self.store):  # a slice would keep all the rest alive
-                keys, values = self.store.keys, self.store.values = owned(keys), owned(values)
+            if not is_quantized(self.store):
+                keys, values = owned(keys), owned(values)  # a slice would keep all the rest alive
+                refill(self.store, keys, values)
             self._rows = [traced(*row) for row in zip(self.rows, keys, values, strict=True)]
             self._stamp = self._tensors()
         if masked is not None and len(masked[0]):

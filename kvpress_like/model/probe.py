@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from .rope import RopeLayout, find_layout
+from .rope import RopeLayout, find_layout, position_limit
 from .shadow import Call, Pass, body_of, route, running, shadow_of
 
 PROBE = "kvpress_like_probe"
@@ -94,11 +94,14 @@ def _foreign(call: Call, labelled: bool) -> str | None:
     return next((f"`{name}`" for name in tensors if name not in ("s_aux", "position_ids", "cache_position")), None)
 
 
-def _spec(model: nn.Module, order: int, name: str, call: Call, moved: Call) -> LayerSpec:
+def _spec(model: Any, order: int, name: str, call: Call, moved: Call) -> LayerSpec:
     queries, keys, values = call.tensors()
     labelled = isinstance(call.mask, Tensor) and call.mask.numel() == 1 and not call.mask.is_floating_point()
     sinks = call.kwargs.get("s_aux")
     index = getattr(call.module, "layer_idx", None)
+    # A window as long as the model's positions, which Phi-3.5's config has, hides nothing.
+    window = int(call.mask) if labelled else call.kwargs.get("sliding_window")
+    limit = position_limit(model.config.get_text_config())
     return LayerSpec(
         index=order if index is None else index,
         name=name,
@@ -107,7 +110,7 @@ def _spec(model: nn.Module, order: int, name: str, call: Call, moved: Call) -> L
         key_size=keys.shape[-1],
         value_size=values.shape[-1],
         scaling=call.kwargs.get("scaling") or keys.shape[-1] ** -0.5,
-        window=(int(call.mask) if labelled else call.kwargs.get("sliding_window")) or None,
+        window=window if window and (limit is None or window < limit) else None,
         softcap=call.kwargs.get("softcap"),
         sinks=None if sinks is None else "sinks",
         rope=find_layout(model, keys, moved.key[0], SHIFT),

@@ -116,6 +116,18 @@ def rope_settings(config: Any) -> list[dict[str, Any]]:
     return [one for one in settings.values() if isinstance(one, dict)] or [settings]
 
 
+def position_limit(config: Any) -> int | None:
+    """How many positions the model has, those that RoPE scaling adds included."""
+    limit: Any = getattr(config, "max_position_embeddings", None)
+    for rope in rope_settings(config) if limit else ():
+        if rope.get("rope_type") == "dynamic":
+            limit = max(limit, int(config.max_position_embeddings * rope["factor"]))
+        elif rope.get("rope_type") == "yarn" and rope.get("factor"):
+            original = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+            limit = max(limit, int(original * rope["factor"]))
+    return limit
+
+
 def follow_regimes(shadow: nn.Module) -> None:
     """Make the shadow's rotary modules give each run of tokens the regime that the pass names."""
     for module in shadow.modules():

@@ -19,7 +19,7 @@ from ..entries import Entries
 from ..layer import Site
 from .probe import LayerSpec
 from .products import tune_cpu_linears
-from .rope import Regimes, follow_regimes, rope_settings
+from .rope import Regimes, follow_regimes, position_limit
 from .shadow import Call, Pass, body_of, current_pass, running, shadow_of, unwrapped, watch_inputs
 from .tuning import slice_long_inputs
 from .versions import cache_keyword
@@ -52,14 +52,7 @@ class Runner:
 
     @cached_property
     def position_limit(self) -> int | None:
-        limit: Any = getattr(self.config, "max_position_embeddings", None)
-        for rope in rope_settings(self.config) if limit else ():
-            if rope.get("rope_type") == "dynamic":
-                limit = max(limit, int(self.config.max_position_embeddings * rope["factor"]))
-            elif rope.get("rope_type") == "yarn" and rope.get("factor"):
-                original = rope.get("original_max_position_embeddings") or self.config.max_position_embeddings
-                limit = max(limit, int(original * rope["factor"]))
-        return limit
+        return position_limit(self.config)
 
     @cached_property
     def cuda_step(self) -> Any:

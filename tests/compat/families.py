@@ -39,7 +39,7 @@ RAGGED = {
     "qwen3_moe": EXPERTS,
     "qwen2_moe": {**MIXED, **EXPERTS, "use_sliding_window": True, "shared_expert_intermediate_size": 16},
     "phi": {"partial_rotary_factor": 0.5},
-    "phi3": {},
+    "phi3": {"sliding_window": 262144},  # as in Phi-3.5: longer than the positions, so no window at all
     "gemma2": {**MIXED, "head_dim": 16, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
     "gemma3_text": {**MIXED, "head_dim": 16},
     "gemma3": {},

@@ -123,6 +123,8 @@ def test_shapes_are_kvpress_s(pipe):
         *(("llama", name) for name in PRESSES),
         *((family, "head-wise") for family in ("gemma3", "gemma4_text", "gpt_oss", "deepseek_v3", "gpt2")),
         ("gemma3_text", "rerotating"),
+        ("phi3", "even"),
+        ("phi3", "decode-time"),
         ("lfm2", "whole-context"),
         ("qwen3_5", "even"),
     ],

@@ -57,6 +57,15 @@ def test_with_no_press_tokens_are_generate_s(family):
     assert pipe.engine.obstacle is None if name in RAGGED else name not in ON_CACHE or pipe.engine.obstacle
 
 
+def test_chunks_and_drafts_change_nothing(family):
+    _, pipe = family
+    if pipe.engine.obstacle is not None:
+        with pytest.raises(ValueError, match="prefill_chunk_size cannot be used"):
+            pipe(TEXT, prefill_chunk_size=40)
+    else:
+        assert ask(pipe, prefill_chunk_size=40, prompt_lookup_num_tokens=3) == pytest.approx(ask(pipe), abs=1e-4)
+
+
 @pytest.mark.parametrize("cache", [False, True])
 @pytest.mark.parametrize(
     "press",
@@ -107,7 +116,7 @@ def test_a_replay_starts_from_the_recurrent_state(name):
     torch.testing.assert_close(torch.stack(outputs), expected.expand(2, -1, -1), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["gemma4_text", "deepseek_v3", "gpt_oss", "llama4_text", "qwen3_next"])
+@pytest.mark.parametrize("name", ["phi3", "gemma4_text", "deepseek_v3", "gpt_oss", "llama4_text", "qwen3_next"])
 @torch.no_grad()
 def test_a_head_wise_cache_works_after_the_block(name):
     pipe, press = tiny_pipeline(family_model(name)), PRESSES["head-wise"]()
