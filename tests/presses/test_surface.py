@@ -211,7 +211,7 @@ def test_the_table_of_presses_is_complete():
 
 
 @pytest.mark.parametrize("page", ["presses.md", "writing-a-press.md"])
-def test_the_examples_in_the_docs_run(pipe, tmp_path, page):
+def test_the_examples_in_the_docs_run(tmp_path, page):
     script = tmp_path / "examples.py"
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)))
     results = []
@@ -219,6 +219,9 @@ def test_the_examples_in_the_docs_run(pipe, tmp_path, page):
     def recording(*args, **options):
         results.append(pipe(*args, **options | {"max_new_tokens": 3}))
         return results[-1]
+
+    pipe = tiny_pipeline()  # the Finch example adds a token to it
+    recording.model, recording.tokenizer = pipe.model, pipe.tokenizer
 
     runpy.run_path(str(script), {"pipe": recording, "text": TEXT, "question": "Who?"})
     assert results and all(result["details"]["token_ids"] for result in results)
