@@ -15,9 +15,10 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	$(PYTEST)
 
-# The core tests on the oldest supported Transformers, which is installed beside the environment's own.
+# The core tests on the oldest supported Transformers, which is installed beside the environment's own. It brings an
+# older huggingface_hub, which lacks the pytest plugin that the newer one announces.
 test-oldest: $(VENV)/.dev $(VENV)/oldest
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) -m "not smol" tests/core tests/compat
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) -p no:huggingface_hub -m "not smol" tests/core tests/compat
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from .context import CompressedContext
 from .entries import Entries
-from .files import check_destination as check_destination
 from .files import replacing
 from .model.identity import ModelIdentity
 from .press import BasePress

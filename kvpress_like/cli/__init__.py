@@ -1,7 +1,5 @@
 """The `kvpress-like` command."""
 
-import importlib
-import importlib.util
 import os
 import sys
 import warnings
@@ -10,22 +8,18 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
-from . import answer, catalogue
+from . import answer, bench, calibrate, catalogue, evaluate, serve
 from .common import stderr
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(answer.ask)
 app.command()(answer.compress)
 app.command()(catalogue.presses)
-for _module, _name, _command in [
-    ("calibrate", "calibrate", "calibrate"),
-    ("evaluate", "evaluate", "eval"),
-    ("evaluate", "report", "report"),
-    ("bench", "bench", "bench"),
-    ("serve", "serve", "serve"),
-]:
-    if importlib.util.find_spec(f"{__name__}.{_module}"):
-        app.command(_command)(getattr(importlib.import_module(f"{__name__}.{_module}"), _name))
+app.command()(calibrate.calibrate)
+app.command("eval")(evaluate.evaluate)
+app.command()(evaluate.report)
+app.command()(bench.bench)
+app.command()(serve.serve)
 
 
 def _show_version(wanted: bool) -> None:

@@ -19,6 +19,9 @@ Thinking = Annotated[bool, typer.Option("--enable-thinking", help="Switch on the
 Seed = Annotated[int | None, typer.Option(help="Seeds sampling and random presses.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
+ADVICE = (
+    "For the best answers from a small cache, use --press fitted --ratio 0.75, or --press auto to choose the ratio."
+)
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a document could make the model write terminal commands
 
 
@@ -45,7 +48,11 @@ def ask(
     attention: common.Attention = None,
     trust_remote_code: common.TrustRemoteCode = False,
 ) -> None:
-    """Answer questions about a document. With no press, ratio or budget, nothing is removed."""
+    """Answer questions about a document.
+
+    With no press, ratio or budget, nothing is removed. --press fitted stays closest to the full cache, at the price of
+    a slow prefill, and --press auto also chooses the ratio.
+    """
     context = _read_context(file)
     from ..decoding.options import Options
 
@@ -82,6 +89,8 @@ def ask(
     stderr.print(_savings(compression), soft_wrap=True)
     for number, one in enumerate(details, 1):
         stderr.print(f"Answer{f' {number}' * (len(details) > 1)} stopped: {_ending(one)}.", soft_wrap=True)
+    if press is None and isinstance(context, str):
+        stderr.print(ADVICE, soft_wrap=True)
 
 
 def compress(
