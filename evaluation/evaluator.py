@@ -28,7 +28,7 @@ from .jobs import Job, Question
 from .metrics import pick, score_all
 from .sources import benchmark_of, cuts_context_itself, text_hash
 from .store import Record
-from .variants import Entry, sweep
+from .variants import Entry, loaded_files, sweep
 
 FIDELITY_TOKENS = 512  # KL reads this much of an answer: a long one's distributions would not fit in memory.
 _LOGPROBS = 2**26  # The most log-probabilities to ask for in one call.
@@ -87,7 +87,8 @@ class Evaluator:
             with suppress(importlib.metadata.PackageNotFoundError):
                 versions[package] = importlib.metadata.version(package)
         return {
-            "model": {
+            "identity": {
+                "loaded_files": loaded_files(self.entries),
                 "model_revision": getattr(model.config, "_commit_hash", None),
                 "model_fingerprint": text_hash(self.pipe.engine.identity.weights),
                 "dtype": str(model.dtype).removeprefix("torch."),
@@ -193,29 +194,30 @@ class Evaluator:
     def _question(self, row: _Row) -> str:
         return "" if self.config.query_aware else row.question.sample.question
 
-    def _generate(self, rows: Sequence[_Row], phase: str, *, unstopped: bool) -> list[dict[str, Any]]:
+    def _prompt(self, row: _Row) -> list[int]:
+        prefix = row.question.sample.answer_prefix
+        return self.pipe.engine.prompts.question(self._question(row), row.context.closing, prefix)
+
+    @staticmethod
+    def _share_time(rows: Sequence[_Row], phase: str, seconds: float, calls: Sequence[int]) -> None:
+        for row, own in zip(rows, calls, strict=True):
+            row.record["seconds"][f"{phase}_seconds"] = seconds * own / sum(calls)
+
+    def _decode(self, rows: Sequence[_Row]) -> list[Record]:
         items = [
             {
                 "context": row.context,
                 "question": self._question(row),
                 "answer_prefix": row.question.sample.answer_prefix,
-                "max_new_tokens": row.question.sample.max_new_tokens + (row.question.slack if unstopped else 0),
+                "max_new_tokens": row.question.sample.max_new_tokens,
             }
             for row in rows
         ]
-        stops: dict[str, Any] = {"eos_token_id": []} if unstopped else {"stop_strings": self.config.stop_strings}
         began = time.perf_counter()
-        results = self.pipe(items, batch_size=len(items), seed=self.config.seed, **stops)
-        a_call = (time.perf_counter() - began) / sum(result["details"]["model_calls"] for result in results)
-        for row, result in zip(rows, results, strict=True):
-            # Calls past the budget serve another policy, and are no part of the time of never stopping.
-            calls = min(result["details"]["model_calls"], row.question.sample.max_new_tokens)
-            row.record["seconds"][f"{phase}_seconds"] = a_call * calls
-        return results
-
-    def _decode(self, rows: Sequence[_Row]) -> list[Record]:
+        results = self.pipe(items, batch_size=len(items), seed=self.config.seed, stop_strings=self.config.stop_strings)
+        self._share_time(rows, "decode", time.perf_counter() - began, [r["details"]["model_calls"] for r in results])
         fields = []
-        for row, result in zip(rows, self._generate(rows, "decode", unstopped=False), strict=True):
+        for row, result in zip(rows, results, strict=True):
             sample, details, columns = row.question.sample, result["details"], row.record["columns"]
             row.token_ids = list(details["token_ids"])
             whole = columns.get("given", "") + result["answer"]
@@ -234,9 +236,20 @@ class Evaluator:
         return fields
 
     def _decode_unstopped(self, rows: Sequence[_Row]) -> list[Record]:
-        eos_ids, fields = self.pipe.engine.options({}).eos_token_id, []
-        for row, result in zip(rows, self._generate(rows, "unstopped", unstopped=True), strict=True):
-            ids, question = result["details"]["token_ids"], row.question
+        engine, budgets = self.pipe.engine, [row.question.sample.max_new_tokens for row in rows]
+        began, loop, running = time.perf_counter(), engine.loop(), []
+        for row, budget in zip(rows, budgets, strict=True):
+            options = {"eos_token_id": [], "max_new_tokens": budget + row.question.slack, "seed": self.config.seed}
+            running.append(engine.row(row.context, self._prompt(row), engine.options(options)))
+            loop.add(running[-1])
+        ended = None  # The clock stops at the budget: the tokens past it serve another policy.
+        for _ in loop.run():
+            if ended is None and all(len(one.token_ids) >= n for one, n in zip(running, budgets, strict=True)):
+                ended = time.perf_counter()
+        self._share_time(rows, "unstopped", (ended or time.perf_counter()) - began, budgets)
+        eos_ids, fields = engine.options({}).eos_token_id, []
+        for row, one in zip(rows, running, strict=True):
+            ids, question = one.token_ids, row.question
             run = {
                 "pieces": self._pieces(ids, eos_ids),
                 "eos": [index for index, token in enumerate(ids) if token in eos_ids],
@@ -264,8 +277,7 @@ class Evaluator:
 
     def _compare(self, full: _Row, rows: Sequence[_Row]) -> list[Record]:
         """KL(full ‖ compressed) and top-1 agreement, as means along the full cache's answer to one question."""
-        engine, answer = self.pipe.engine, full.token_ids[:FIDELITY_TOKENS]
-        prompt = engine.prompts.question(self._question(full), full.context.closing, full.question.sample.answer_prefix)
+        engine, prompt, answer = self.pipe.engine, self._prompt(full), full.token_ids[:FIDELITY_TOKENS]
         [expected] = engine.logprobs([(full.context, prompt, answer)])  # [tokens, vocab]
         others, size = [row for row in rows if row is not full], max(_LOGPROBS // expected.numel(), 1)
         fields: list[Record] = [{"kl": 0.0, "top1": 1.0}] * (len(rows) - len(others))  # The full cache is the first.

@@ -77,7 +77,7 @@ def run(config: EvalConfig, pipe: Any = None, *, progress: bool = True) -> dict[
     with _workers(config, pipe) as workers:
         description = workers.describe()
         manifest = {
-            "identity": identity | description.pop("model"),
+            "identity": identity | description.pop("identity"),
             "dataset": config.dataset,
             "benchmark": benchmark,
             "samples": len(samples),

@@ -21,7 +21,7 @@ SHARED_TIME = {
     "scoring": "one scoring of a context serves every ratio of a press",
     "decode": "all presses decode in one batch, whose time is divided by model calls",
 }
-_SWEEP = ("presses", "ratios", "budgets", "press_files", "fidelity")
+_SWEEP = ("presses", "ratios", "budgets", "press_files", "loaded_files", "fidelity")
 
 
 @dataclass
@@ -43,10 +43,10 @@ def _comparable(one: dict[str, Any], other: dict[str, Any]) -> bool:
     """Whether two runs asked one model the same things, and give no label to two different presses."""
     a, b = one["identity"], other["identity"]
     presses = {variant_key(variant): variant["options"] for variant in one["variants"]}
-    files = a["press_files"].keys() & b["press_files"].keys()
+    ours, theirs = (run["press_files"] | run.get("loaded_files", {}) for run in (a, b))
     return (
         all(a.get(key) == b.get(key) for key in a.keys() - set(_SWEEP))
-        and all(a["press_files"][name] == b["press_files"][name] for name in files)
+        and all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys())
         and all(presses.get(variant_key(v), v["options"]) == v["options"] for v in other["variants"])
     )
 

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import pkgutil
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -103,9 +104,25 @@ def press_files(config: EvalConfig) -> dict[str, str]:
         if ":" in spec.name:
             paths[spec.name] = getattr(inspect.getmodule(_resolve(spec.name)), "__file__", None)
         paths |= {value: value for value in spec.options.values() if isinstance(value, str)}
-    digests = {}
-    for name, path in paths.items():
-        if path and Path(path).is_file():
-            with open(path, "rb") as file:
-                digests[name] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    return digests
+    return {name: _digest([Path(path)]) for name, path in paths.items() if path and Path(path).is_file()}
+
+
+def loaded_files(entries: Sequence[Entry]) -> dict[str, str]:
+    """Digests of what learned presses have loaded, so that a resumed run never mixes two calibrations."""
+
+    def sources(press: BasePress) -> list[Path]:
+        own = getattr(press, "source", None)
+        inner = [path for one in press.inner_presses() for path in sources(one)]
+        return [Path(own), *inner] if isinstance(own, str | Path) and Path(own).exists() else inner
+
+    found = {entry.spec.label: sources(entry.variant.press) for entry in entries if entry.variant.press}
+    return {label: _digest(paths) for label, paths in found.items() if paths}
+
+
+def _digest(paths: Sequence[Path]) -> str:
+    """Of files, and of the files in folders."""
+    digest = hashlib.sha256()
+    for path in (one for top in paths for one in [top, *sorted(top.glob("*"))] if one.is_file()):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]

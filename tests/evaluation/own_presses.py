@@ -38,3 +38,11 @@ class Half(kv.BasePress):
 
     def press_layer(self, layer):
         return kv.StreamingLLMPress(0.5).press_layer(layer)
+
+
+@dataclass
+class Learned(kv.KnormPress):
+    """Loads a folder that no option names."""
+
+    def post_init_from_model(self, model):
+        self.source = os.environ["LEARNED_FOLDER"]

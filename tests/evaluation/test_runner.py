@@ -220,3 +220,12 @@ def test_presses_that_need_the_question_or_act_while_decoding(run):
     _, finch, knorm, decoding = summary["results"]
     assert summary["failed"] == 0 and decoding["ratio"] is None and decoding["kl"]["mean"] > 1e-3
     assert [finch["kept_share"], knorm["kept_share"]] == pytest.approx([0.5, 0.5], abs=0.01)
+
+
+def test_a_recalibrated_press_is_another_run(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("LEARNED_FOLDER", str(tmp_path))
+    (tmp_path / "weights").write_text("first")
+    assert run(presses=f"{OWN}:Learned", limit=1)[1] == run(presses=f"{OWN}:Learned", limit=1)[1]
+    (tmp_path / "weights").write_text("second")
+    with pytest.raises(ValueError, match="loaded_files was"):
+        run(presses=f"{OWN}:Learned", limit=1)
