@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import platform
 import statistics
@@ -65,7 +66,7 @@ class Ours:
     def __init__(self, engine: Engine, work: Work, task: Task) -> None:
         self.engine, self.meter, self.how = engine, Meter(engine.model), How(work.chunk_size, seed=0)
         self.variant = Variant(make_press(work.press, work.ratio, **work.press_options), work.budget)
-        self.options = {"eos_token_id": [], "prompt_lookup_num_tokens": work.speculation}
+        self.options: dict[str, Any] = {"eos_token_id": [], "prompt_lookup_num_tokens": work.speculation}
         self.full_bytes = 0
         options = engine.options(self.options | {"max_new_tokens": task.new_tokens})
         start = engine.check(self.variant, self.how, len(task.context))
@@ -221,7 +222,7 @@ def judge(target: Target, results: dict[str, dict[str, dict[str, Any]]]) -> dict
         value = met = figure == over
     elif figure is not None and over:
         value = figure / over
-        met = value >= target.at_least if target.at_least is not None else value <= target.at_most
+        met = (target.at_least or -math.inf) <= value <= (target.at_most or math.inf)
     return {"name": target.name, "value": value, "at_least": target.at_least, "at_most": target.at_most, "met": met}
 
 

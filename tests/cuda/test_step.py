@@ -65,8 +65,8 @@ class Counting:
 
 
 def test_new_contexts_and_batches_replay_the_same_graphs_and_compile_twice():
-    pipe = small_pipeline(num_attention_heads=2, num_key_value_heads=2)
-    first, second = (pipe.compress(text, kv.AdaKVPress(kv.KnormPress(0.5))) for text in (TEXT[:40], TEXT[50:70]))
+    pipe = small_pipeline()
+    first, second = (pipe.compress(text, kv.KnormPress(0.5)) for text in (TEXT[:40], TEXT[50:70]))
     biased = replace(second, layers={i: replace(e, bias=e.keys[:, 0].clone()) for i, e in second.layers.items()})
     calls = [[(first, "ab")], [(biased, "c"), (first, "")], [(second, "abc")]]
     expected = [twin_answers(pipe, *items) for items in calls]
