@@ -13,7 +13,7 @@ import kvpress_like as kv
 
 from ..tiny import tiny_pipeline
 
-pytestmark = [pytest.mark.smol, pytest.mark.xdist_group("parity")]
+pytestmark = pytest.mark.smol
 
 RECORDED = json.loads((Path(__file__).parents[1] / "parity_cases.json").read_text())
 CASES = {case["id"]: case for case in RECORDED["cases"]}
