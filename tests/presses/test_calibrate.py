@@ -120,7 +120,9 @@ def test_networks_predict_the_scores_of_unseen_text(pipe, folder, kind):
     layers = captured_layers(pipe, UNSEEN[:280])
     predicted = torch.stack([net(layer.tokens.hidden).T for net, layer in zip(nets, layers, strict=True)])
     target = scores.log() if zap else scores
-    assert (predicted - target).square().mean() < 0.9 * target.var(-1).mean()
+    assert (predicted - target)[..., 4:].square().mean() < 0.9 * target[..., 4:].var(-1).mean()
+    if kind == "kvzap_mlp":  # the press protects no entry, so the network has to keep the sink
+        assert (predicted[..., 0] > predicted.median(-1).values).all()
 
 
 def test_budget_curves_meet_each_ratio_and_hold_more_than_even_shares(pipe, folder):

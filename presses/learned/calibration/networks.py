@@ -46,7 +46,11 @@ class Samples(Recipe):
 
     def see_passage(self, prefill: Prefill) -> None:
         for layer, scores in importance(prefill, self.plus).items():
-            self.targets[layer].append(scores.T[self.rows(scores.shape[1])])
+            targets = scores.T[self.rows(scores.shape[1])]
+            # KVzip+ gives a sink next to nothing, as its value is nearly zero, and KVzapPress protects no entry.
+            if self.plus:
+                targets[:N_SINKS] = scores.max()
+            self.targets[layer].append(targets)
 
     def finish(self, progress: Callable[[int, int], None]) -> Artefact:
         tensors: dict[str, Tensor] = {}
