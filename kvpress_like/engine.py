@@ -206,7 +206,13 @@ class Engine:
 
         if not ids:
             return [(empty(0), Timing()) for _ in variants]
-        if size is None or len(ids) <= size:
+        whole = size is None or len(ids) <= size
+        for variant in variants:
+            if variant.needs & Needs.CONTEXT and (whole or not variant.needs & Needs.NEW_POSITIONS):
+                press = variant.at(len(ids))
+                if not press.has_ratio or press.target_ratio:
+                    press.check_room(replace(empty(0), token_ids=ids, layers=[]))
+        if size is None or whole:
             return read_chunk(empty(len(ids)), ids, variants, clock, len(ids))
         outcomes = []
         for variant in variants:

@@ -120,6 +120,11 @@ class BasePress:
         """The press to run on this context, and the ids to prefill."""
         return self, token_ids
 
+    def check_room(self, prefill: Prefill) -> None:
+        """Refuse a context that leaves too few positions for a replay. Runs before the prefill, so without layers."""
+        for press in self.inner_presses():
+            press.check_room(prefill)
+
     def settings(self, *without: str) -> Hashable:
         """Equal for presses that would compute the same, whatever the arguments named in `without`."""
         return type(self), *((name, _key(value)) for name, value in vars(self).items() if name not in without)

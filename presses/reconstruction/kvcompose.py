@@ -57,6 +57,14 @@ class KVComposePress(BasePress):
         if not all(0 <= token < size for ids in self.prompt_ids for token in ids):
             raise ValueError(f"register_prompt_ids was given an id outside the model's vocabulary of {size}")
 
+    def check_room(self, prefill: Prefill) -> None:
+        limit, longest = prefill.runner.position_limit, max(map(len, self.prompt_ids or [prefill.token_ids]))
+        if limit is not None and (needed := prefill.next_position + longest) > limit:
+            raise ValueError(
+                f"KVComposePress reads the context again after it, which needs {needed} positions, and the model has "
+                f"{limit}: pass max_context_length={limit // 2}"
+            )
+
     def press_context(self, prefill: Prefill) -> Prefill:
         if self.compression_ratio == 0:
             return prefill
@@ -81,12 +89,8 @@ class KVComposePress(BasePress):
     def _attention(self, prefill: Prefill) -> dict[int, Tensor]:
         """For each pressed layer, [H, G, N]: the replayed tokens' attention, reduced over them by `agg_task`."""
         tasks = self.prompt_ids or [prefill.token_ids]
-        limit, rows = prefill.runner.position_limit, sum(map(len, tasks))
-        if limit is not None and (needed := prefill.next_position + max(map(len, tasks))) > limit:
-            raise ValueError(
-                f"KVComposePress reads the context again after it, which needs {needed} positions, and the model has "
-                f"{limit}: pass max_context_length={limit // 2}"
-            )
+        self.check_room(prefill)
+        rows = sum(map(len, tasks))
         found: dict[int, Tensor] = {}
 
         def observe(seen: Replayed) -> None:

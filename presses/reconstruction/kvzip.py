@@ -31,20 +31,27 @@ class Replay:
     token_ids: list[int]
 
 
+def fitting_size(prefill: Prefill, chunk_size: int) -> int:
+    """The chunk size, lowered so that a replay fits the positions that the model has left."""
+    prompts, limit = prefill.prompts, prefill.runner.position_limit
+    if limit is None:
+        return chunk_size
+    overhead = len(prompts.encode(LATER_PROMPT)) + N_CUE + len(prompts.encode(prompts.frame()[1]))
+    room = limit - prefill.next_position - overhead
+    if room < min(chunk_size, len(prefill.token_ids) - max(prefill.start, prefill.n_opening), 16):
+        raise ValueError(
+            f"this press replays the context after its {prefill.next_position} tokens, and the model's {limit} "
+            f"positions leave no room: pass max_context_length={limit - overhead - min(256, limit // 4)}"
+        )
+    return max(1, min(chunk_size, room))
+
+
 def replays(prefill: Prefill, chunk_size: int) -> Iterator[Replay]:
     """The replays that cover the latest tokens read, the template's opening aside."""
     prompts, ids = prefill.prompts, prefill.token_ids
     closing, first, later = (prompts.encode(text) for text in (prompts.frame()[1], FIRST_PROMPT, LATER_PROMPT))
     begin = max(prefill.start, prefill.n_opening)
-    if (limit := prefill.runner.position_limit) is not None:
-        overhead = len(later) + N_CUE + len(closing)
-        room = limit - prefill.next_position - overhead
-        if room < min(chunk_size, len(ids) - begin, 16):
-            raise ValueError(
-                f"this press replays the context after its {prefill.next_position} tokens, and the model's {limit} "
-                f"positions leave no room: pass max_context_length={limit - overhead - min(256, limit // 4)}"
-            )
-        chunk_size = max(1, min(chunk_size, room))
+    chunk_size = fitting_size(prefill, chunk_size)
     for start in range(begin, len(ids), chunk_size):
         prefill.progress("replay", start, len(ids))
         stop = min(len(ids), start + chunk_size)
@@ -78,6 +85,9 @@ class KVzipPress(BasePress):
         check_ratio(self.compression_ratio)
         check_int("n_sink", self.n_sink)
         check_int("chunk_size", self.chunk_size, 1)
+
+    def check_room(self, prefill: Prefill) -> None:
+        fitting_size(prefill, self.chunk_size)
 
     def press_context(self, prefill: Prefill) -> Prefill:
         if self.compression_ratio == 0:
