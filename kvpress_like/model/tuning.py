@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import nn
 
-from .products import tune_cpu_linears as tune_cpu_linears
 from .shadow import current_pass
 
 SLICE = {True: 1024, False: 8192}  # tokens that an MLP or a norm takes at once, on a CPU and elsewhere

@@ -285,6 +285,14 @@ def test_bad_input_is_refused_before_any_model_work(pipe, options, message):
     assert not prefills
 
 
+@pytest.mark.parametrize("name", ["kvzip", "kvcompose", "fitted", "auto"])
+def test_no_room_for_a_replay_is_refused_before_the_prefill(name):
+    pipe, prefills = tiny_pipeline(tiny_model(max_position_embeddings=180)), Prefills()
+    with pytest.raises(ValueError, match="max_context_length="):
+        pipe.compress(TEXT, press=kv.make_press(name, None if name == "auto" else 0.5), progress=prefills)
+    assert not prefills
+
+
 @pytest.mark.parametrize("options", [{"press": ada()}, {"budget": 5}, {"max_context_length": 5}])
 def test_prefill_options_are_refused_on_a_compressed_context(pipe, options):
     with pytest.raises(ValueError, match="already compressed"):
