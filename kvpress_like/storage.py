@@ -136,6 +136,7 @@ def _rebuild(value: Any, path: str | os.PathLike[str]) -> Any:
 
 
 def _subclasses(cls: type) -> Iterator[type]:
-    for child in type.__subclasses__(cls):
+    children: list[type] = cls.__subclasses__()
+    for child in children:
         yield child
         yield from _subclasses(child)

@@ -85,7 +85,7 @@ def twin_forward(runner: Runner, spans: Sequence[Span]) -> Tensor:
         positions += range(span.position, span.position + len(span.tokens))
         wanted += range(len(ids) - span.n_logits, len(ids))
     if len(ids) <= FEW_ROWS and wanted and torch.is_inference_mode_enabled() and (fused := fused_model(runner)):
-        return fused.logits(ids, positions, wanted, lambda i, *tensors: step(i, *tensors, runner.form(i)))
+        return fused.logits(ids, positions, wanted, lambda i, q, k, v: step(i, q, k, v, runner.form(i)))
     regimes = [(len(span.tokens), span.regime) for span in spans]
     return runner.logits(
         ids, positions, wanted, regimes, lambda i, call: step(i, *call.tensors(), runner.form(i, call))
