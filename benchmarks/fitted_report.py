@@ -88,10 +88,12 @@ def draw(axes: Any, variants: Variants, measure: str, title: str) -> None:
         found: list[Any] = [estimate(records, [record[measure] for record in records]) for records in points]
         if points:
             sizes = [100 * share(records) for records in points]
-            axes.plot(sizes, [one["mean"] for one in found], "D" if name == "auto" else "o-", color=colour, label=name)
+            style = {"auto": "D", "fitted": "x--"}.get(name, "o-")  # dashed, since it often lies on KVgrad's line
+            axes.plot(sizes, [one["mean"] for one in found], style, color=colour, label=name)
             if found[0]["low"] is not None:
                 axes.vlines(sizes, [one["low"] for one in found], [one["high"] for one in found], colour, alpha=0.5)
     if measure == "score":
+        axes.yaxis.set_major_formatter(lambda value, _: f"{100 * value:g}")
         axes.axhline(fmean(r["score"] for r in variants["no_press", 0]), color="black", ls=":", label="full cache")
     axes.set(xscale="log", yscale="log" if measure == "kl" else "linear", xlabel="% of the full cache's bytes")
     axes.set_title(title, fontsize=10)
@@ -105,6 +107,7 @@ def main(folders: list[Path], plot: Annotated[Path | None, typer.Option()] = Non
     for folder, row in zip(folders, grid, strict=True):
         for part, metric, axes in (("squad", "F1", row[1]), ("ruler", "Needles", row[2])):
             if not (folder / part).is_dir():
+                axes.set_axis_off()
                 continue
             variants = read(folder / part)
             full = variants["no_press", 0]
