@@ -93,9 +93,9 @@ def draw(axes: Any, variants: Variants, measure: str, title: str) -> None:
             if found[0]["low"] is not None:
                 axes.vlines(sizes, [one["low"] for one in found], [one["high"] for one in found], colour, alpha=0.5)
     if measure == "score":
-        axes.yaxis.set_major_formatter(lambda value, _: f"{100 * value:g}")
         axes.axhline(fmean(r["score"] for r in variants["no_press", 0]), color="black", ls=":", label="full cache")
     axes.set(xscale="log", yscale="log" if measure == "kl" else "linear", xlabel="% of the full cache's bytes")
+    axes.yaxis.set_major_formatter(lambda value, _: f"{value * (100 if measure == 'score' else 1):g}")
     axes.set_title(title, fontsize=10)
     axes.set_xticks([5, 10, 25], ["5", "10", "25"])
     axes.set_xticks([], minor=True)
