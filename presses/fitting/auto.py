@@ -9,7 +9,7 @@ from kvpress_like.prefill import Prefill
 from kvpress_like.press import BasePress, Needs
 
 from .fitted import FittedPress, check_selection
-from .probing import answer_probes, divergences
+from .probing import answer_probes, divergences, probe_prompts
 
 RATIOS = (0.3, 0.5, 0.65, 0.75, 0.825, 0.875, 0.91, 0.94, 0.96, 0.97, 0.98)  # each keeps about 70% of the one before
 
@@ -39,6 +39,11 @@ class AutoPress(BasePress):
         for ratio in self.candidates:
             check_number("each of the candidates (a fraction removed)", ratio, 0, 1, "()")
         check_selection(self, self.press)
+
+    def check_room(self, prefill: Prefill) -> None:
+        if self.max_kl:
+            probe_prompts(prefill, self.n_probes, self.probe_length)
+            self.press.with_ratio(max(self.candidates)).check_room(prefill)
 
     def press_context(self, prefill: Prefill) -> Prefill:
         ratios = sorted({float(ratio) for ratio in self.candidates})

@@ -25,9 +25,8 @@ class Probe:
     """[n, vocab], the full cache's log-probabilities after each of the last n tokens."""
 
 
-@torch.inference_mode()
-def answer_probes(prefill: Prefill, count: int, length: int) -> list[Probe]:
-    """The full cache's greedy answers, of up to `length` tokens, to `count` questions made from the context."""
+def probe_prompts(prefill: Prefill, count: int, length: int) -> list[list[int]]:
+    """The ids before each answer. Refuses a model or a context that cannot run them. Reads no layers."""
     if prefill.runner.on_cache:
         name = type(prefill.runner.model).__name__
         raise ValueError(f"AutoPress runs its probes as a batch, which {name} cannot: use FittedPress with a ratio")
@@ -38,6 +37,13 @@ def answer_probes(prefill: Prefill, count: int, length: int) -> list[Probe]:
             f"AutoPress asks questions after the context's {prefill.next_position} tokens, and the model's positions "
             f"leave no room: pass max_context_length={prefill.next_position + room - longest - length}"
         )
+    return rows
+
+
+@torch.inference_mode()
+def answer_probes(prefill: Prefill, count: int, length: int) -> list[Probe]:
+    """The full cache's greedy answers, of up to `length` tokens, to `count` questions made from the context."""
+    rows = probe_prompts(prefill, count, length)
     [context], batch = _contexts([prefill]), RaggedBatch(prefill.runner)
     expected: list[list[Tensor]] = [[] for _ in rows]
     feeds = {n: Feed(n, context, 0, list(row), 1) for n, row in enumerate(rows)}
