@@ -1,5 +1,6 @@
 """Options and helpers that the commands share. Nothing heavy is imported until a command runs."""
 
+import io
 import json
 import sys
 from pathlib import Path
@@ -59,7 +60,7 @@ def read_text(path: Path) -> str:
     """A UTF-8 file, or standard input for "-"."""
     try:
         if str(path) == "-":
-            return sys.stdin.buffer.read().decode("utf-8-sig")
+            return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read()
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8") from None

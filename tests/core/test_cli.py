@@ -1,3 +1,4 @@
+import io
 import json
 import sys
 import tomllib
@@ -41,6 +42,13 @@ def test_a_compressed_file_gives_the_pipelines_result(command, pipe):
     expected = pipe(TEXT, questions=["Who?", "Why?"], press=kv.SnapKVPress(window_size=4), budget=30)
     assert (code, json.loads(out)["answers"]) == (0, expected["answers"])
     assert json.loads(out)["compression"] == expected["compression"]
+
+
+def test_windows_line_ends_on_standard_input_read_as_in_a_file(command, monkeypatch):
+    Path("doc.txt").write_bytes(b"One.\nTwo.\n")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfOne.\r\nTwo.\r\n")))
+    piped, saved = (command(f"ask {file} --model MODEL --question Who? --json")[1] for file in ("-", "doc.txt"))
+    assert json.loads(piped) == json.loads(saved)
 
 
 def test_presses_lists_the_registry(command):
