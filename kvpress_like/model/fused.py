@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
-from .products import packable, packed, plain_linears
+from .products import Product, fits_half, packable, packed, plain_linears
 from .runner import Runner
+from .tuning import in_slices
 
 FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -50,6 +51,11 @@ class FusedModel:
         if not fused._agrees(runner):
             warnings.warn(f"the fused CPU step differs from this {type(model).__name__}, and is not used", stacklevel=2)
             return None
+        if fits_half(
+            model.model.layers[0].mlp.down_proj.weight.detach()
+        ):  # this kernel also wins on a prefill's slices
+            for theirs, ours in zip(runner.shadow.model.layers, fused.layers, strict=True):
+                theirs.mlp.forward = _unless_differentiated(in_slices(ours.mlp, skippable=True), theirs.mlp.forward)
         return fused
 
     @torch.no_grad()
@@ -99,8 +105,16 @@ class _Layer:
         queries, keys = (turning * cos).addcmul_(turning.roll(self.size // 2, 2), sin).split(sizes)
         mixed = attend(index, queries.view(heads, -1, count, self.size), keys, values)
         x = self.output(mixed.permute(2, 0, 1, 3).reshape(count, -1)).add_(x)
-        gate, up = self.gate_up(self.between(x)).chunk(2, 1)
-        return self.down(silu(gate).mul_(up)).add_(x)
+        return self.mlp(self.between(x)).add_(x)
+
+    def mlp(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(x).chunk(2, -1)
+        return self.down(silu(gate).mul_(up))
+
+
+def _unless_differentiated(fast: Product, plain: Product) -> Product:
+    """Packed products have no gradient, and take float32 only."""
+    return lambda x: plain(x) if x.requires_grad or torch.is_autocast_enabled("cpu") else fast(x)
 
 
 def _norm(module: Any) -> Callable[[Tensor], Tensor]:

@@ -39,7 +39,7 @@ def packed(*linears: nn.Linear) -> Product:
     bias = None
     if any(one.bias is not None for one in linears):
         bias = torch.cat([torch.zeros(one.out_features) if one.bias is None else one.bias.detach() for one in linears])
-    if torch.backends.quantized.engine in ("x86", "fbgemm") and _fits_half(weight):
+    if fits_half(weight):
         halved = torch.ops.quantized.linear_prepack_fp16(weight, bias)
         product = torch.ops.quantized.linear_dynamic_fp16.default
         return lambda x: product(x, halved)
@@ -47,11 +47,13 @@ def packed(*linears: nn.Linear) -> Product:
     return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, blocked, bias, "none", [], "")
 
 
-def _fits_half(weight: Tensor) -> bool:
+def fits_half(weight: Tensor) -> bool:
     """True of weights widened from a 16-bit checkpoint. Stored in float16 they take half as long to read.
 
     The arithmetic stays float32. Only weights below 2^-17 are rounded, by less than float32's own error in the sums.
     """
+    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
+        return False
     return float((weight.half() - weight).norm()) <= 1e-7 * float(weight.norm())
 
 

@@ -7,7 +7,8 @@ from torch import nn
 
 from .shadow import current_pass
 
-SLICE = {True: 1024, False: 8192}  # tokens that an MLP or a norm takes at once, on a CPU and elsewhere
+# Tokens that an MLP or a norm takes at once, on a CPU and elsewhere. On a CPU, larger slices cost page faults.
+SLICE = {True: 512, False: 8192}
 
 
 def slice_long_inputs(shadow: nn.Module) -> None:
@@ -16,10 +17,10 @@ def slice_long_inputs(shadow: nn.Module) -> None:
         name, children = type(module).__name__, list(module.children())
         dense = all(not list(child.parameters()) or hasattr(child, "out_features") for child in children)
         if (name.endswith("MLP") and children and dense) or (name.endswith("RMSNorm") and not children):
-            module.forward = _sliced(module.forward, skippable=bool(children))
+            module.forward = in_slices(module.forward, skippable=bool(children))
 
 
-def _sliced(forward: Callable[..., Any], skippable: bool) -> Callable[..., Any]:
+def in_slices(forward: Callable[..., Any], skippable: bool) -> Callable[..., Any]:
     def sliced(*args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or args[0].dim() != 3:
             return forward(*args, **kwargs)

@@ -156,6 +156,7 @@ def test_sliced_mlps_and_tuned_steps_change_nothing(monkeypatch, family, packed,
             weight.copy_((weight + 0.1 * torch.randn_like(weight)).to(checkpoint))
     tuned = tiny_pipeline(model)
     assert (fused.fused_model(tuned.engine.runner) is not None) == fuses
+    assert tuned.compress(TEXT, press=kv.KVgradPress(0.5)).n_entries == 3 * 152
     out = tuned(TEXT, questions=QUESTIONS, max_new_tokens=[2, 9, 5])
     assert tokens(out) == [generated(tuned, TEXT, q, n) for q, n in zip(QUESTIONS, [2, 9, 5], strict=True)]
 
