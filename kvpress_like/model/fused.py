@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
+from . import tuning
 from .products import Product, fits_half, packable, packed, plain_linears
 from .runner import Runner
-from .tuning import in_slices
 
 FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -55,7 +55,7 @@ class FusedModel:
             model.model.layers[0].mlp.down_proj.weight.detach()
         ):  # this kernel also wins on a prefill's slices
             for theirs, ours in zip(runner.shadow.model.layers, fused.layers, strict=True):
-                theirs.mlp.forward = _unless_differentiated(in_slices(ours.mlp, skippable=True), theirs.mlp.forward)
+                theirs.mlp.forward = _on_long_inputs(tuning.in_slices(ours.mlp, skippable=True), theirs.mlp.forward)
         return fused
 
     @torch.no_grad()
@@ -112,9 +112,17 @@ class _Layer:
         return self.down(silu(gate).mul_(up))
 
 
-def _unless_differentiated(fast: Product, plain: Product) -> Product:
-    """Packed products have no gradient, and take float32 only."""
-    return lambda x: plain(x) if x.requires_grad or torch.is_autocast_enabled("cpu") else fast(x)
+def _on_long_inputs(fast: Product, plain: Product) -> Product:
+    """Packed products have no gradient, and take float32 only.
+
+    A short input gains little, so it keeps the model's own rounding, on which near ties between entries turn.
+    """
+
+    def forward(x: Tensor) -> Tensor:
+        usable = x.shape[1] > tuning.SLICE[True] and not x.requires_grad and not torch.is_autocast_enabled("cpu")
+        return fast(x) if usable else plain(x)
+
+    return forward
 
 
 def _norm(module: Any) -> Callable[[Tensor], Tensor]:
