@@ -15,6 +15,7 @@ from enum import StrEnum
 from itertools import chain, zip_longest
 from pathlib import Path
 from random import Random
+from statistics import median
 from typing import Annotated, Any
 
 import torch
@@ -30,18 +31,21 @@ HELD_OUT = ("black death", "jacksonville", "pharmac", "victoria")  # the article
 RATIOS = (0.75, 0.9, 0.95)
 TOLERANCES = (0.05, 0.15)
 NEEDLES = ["niah_single_2", "niah_single_3", "niah_multikey_1", "niah_multikey_2"]
-WORDS = 300, 400
+WORDS, LONG_WORDS = (300, 400), (1200, 1700)
+SUMMARY = "Summarise the text in detail."
 
 
 class Part(StrEnum):
     squad = "squad"
     ruler = "ruler"
+    long = "long"
+    summaries = "summaries"
     texts = "texts"
     time = "time"
 
 
-def passages(samples: Sequence[Sample], n_questions: int) -> Iterator[list[dict[str, Any]]]:
-    """Short runs of one context's paragraphs, each as the rows of questions that are answered in it."""
+def passages(samples: Sequence[Sample], n_questions: int, sizes: tuple[int, int]) -> Iterator[list[dict[str, Any]]]:
+    """Runs of one context's paragraphs with `sizes` words, each as the rows of questions that are answered in it."""
     paragraphs = samples[0].context.split("\n\n")
 
     def home(sample: Sample) -> int:
@@ -51,22 +55,27 @@ def passages(samples: Sequence[Sample], n_questions: int) -> Iterator[list[dict[
 
     first = 0
     for stop in range(1, len(paragraphs) + 1):
-        while len((text := "\n\n".join(paragraphs[first:stop])).split()) > WORDS[1]:
+        while len((text := "\n\n".join(paragraphs[first:stop])).split()) > sizes[1]:
             first += 1
         asked = [sample for sample in samples if first <= home(sample) < stop]
-        if len(text.split()) >= WORDS[0] and len(asked) >= n_questions:
+        if len(text.split()) >= sizes[0] and len(asked) >= n_questions:
             spread = (asked[n * len(asked) // n_questions] for n in range(n_questions))
             yield [{"context": text, "question": one.question, "answer": one.answer} for one in spread]
             first = stop
 
 
-def held_out(squad: Path, count: int, n_questions: int) -> list[dict[str, Any]]:
+def held_out(squad: Path, count: int, n_questions: int, sizes: tuple[int, int] = WORDS) -> list[dict[str, Any]]:
     """The rows of `count` passages, taken from the held-out articles in turn."""
     contexts: dict[str, list[Sample]] = {}
     for sample in read_samples(squad):
         contexts.setdefault(sample.context, []).append(sample)
     articles = [
-        [rows for text, own in contexts.items() if text.lower().count(name) > 2 for rows in passages(own, n_questions)]
+        [
+            rows
+            for text, own in contexts.items()
+            if text.lower().count(name) > 2
+            for rows in passages(own, n_questions, sizes)
+        ]
         for name in HELD_OUT
     ]
     found = list(filter(None, chain(*zip_longest(*articles))))
@@ -94,22 +103,16 @@ def choices(pipe: Any) -> dict[str, Any]:
     return {name: pipe.compress(text, make_press("auto")).compression for name, text in texts.items()}
 
 
-def times(pipe: Any, text: str) -> dict[str, float]:
-    """CPU seconds of `compress`, the prefill included."""
+def times(pipe: Any, text: str, repeats: int) -> dict[str, float]:
+    """The median CPU seconds of `compress`, the prefill included."""
     pipe.compress(text[:100], make_press("fitted", 0.5))
-    seconds = {}
-    for name, ratio in [
-        ("no_press", None),
-        ("kvzip", 0.9),
-        ("kvgrad", 0.9),
-        ("fitted", 0.75),
-        ("fitted", 0.9),
-        ("auto", None),
-    ]:
+    cases = [("no_press", None), ("kvzip", 0.9), ("kvgrad", 0.9), *(("fitted", r) for r in RATIOS), ("auto", None)]
+    seconds: dict[str, list[float]] = {}
+    for name, ratio in cases * repeats:
         began = time.process_time()
         tokens = pipe.compress(text, make_press(name, ratio)).n_tokens
-        seconds[f"{name} {ratio or ''}".strip()] = time.process_time() - began
-    return {"tokens": tokens, "threads": torch.get_num_threads(), **seconds}
+        seconds.setdefault(f"{name} {ratio or ''}".strip(), []).append(time.process_time() - began)
+    return {"tokens": tokens, "threads": torch.get_num_threads(), **{k: median(v) for k, v in seconds.items()}}
 
 
 def main(
@@ -120,27 +123,33 @@ def main(
     n_passages: Annotated[int, typer.Option("--passages", min=1)] = 8,
     questions: Annotated[int, typer.Option(min=1, help="For each passage.")] = 6,
     with_auto: Annotated[bool, typer.Option("--auto/--no-auto", help="Include AutoPress in the SQuAD part.")] = True,
+    n_long: Annotated[int, typer.Option("--long-passages", min=1, help="Also how many short ones are summarised.")] = 4,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each timing.")] = 3,
     needles: Annotated[int, typer.Option(min=1, help="Samples for each of four RULER tasks.")] = 3,
     needle_length: Annotated[
         int, typer.Option(help="RULER's context length, which includes 128 for the answer.")
     ] = 640,
 ) -> None:
-    rows = held_out(squad, n_passages, questions)
+    rows = {
+        Part.squad: held_out(squad, n_passages, questions),
+        Part.long: held_out(squad, n_long, questions, LONG_WORDS),
+        Part.summaries: [row | {"question": SUMMARY} for row in held_out(squad, n_long, questions)[::questions]],
+    }
     pipe = load_pipeline(model, dtype="float32")
     output_dir.mkdir(parents=True, exist_ok=True)
-    dataset = output_dir / "passages.jsonl"
-    dataset.write_text("".join(json.dumps(row) + "\n" for row in rows))
     auto = [{"name": "auto", "options": {"max_kl": kl}, "label": f"auto {kl}"} for kl in TOLERANCES if with_auto]
     for one in part or Part:
         run = {"pipe": pipe, "ratios": list(RATIOS), "fidelity": True, "output_dir": output_dir / one}
-        if one is Part.squad:
-            presses = ["kvzip", "kvzip_plus", "kvgrad", equal_bytes(pipe), *auto]
-            evaluate(dataset=dataset, presses=presses, max_new_tokens=24, **run)
+        if one in rows:
+            dataset = output_dir / f"{one}.jsonl"
+            dataset.write_text("".join(json.dumps(row) + "\n" for row in rows[one]))
+            presses = ["kvzip", "kvzip_plus", "kvgrad", equal_bytes(pipe), *(auto if one is Part.squad else [])]
+            evaluate(dataset=dataset, presses=presses, max_new_tokens=200 if one is Part.summaries else 24, **run)
         elif one is Part.ruler:
             sizes = {"context_lengths": [needle_length], "samples_per_task": needles, "max_new_tokens": 48}
             evaluate(tasks=NEEDLES, presses=["kvzip", "kvgrad", equal_bytes(pipe)], **sizes, **run)
         else:
-            found = choices(pipe) if one is Part.texts else times(pipe, rows[0]["context"])
+            found = choices(pipe) if one is Part.texts else times(pipe, rows[Part.squad][0]["context"], repeats)
             (output_dir / f"{one}.json").write_text(json.dumps(found, indent=1))
 
 

@@ -4,14 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvpress_like.checks import check_number
+import torch
+
+from kvpress_like.checks import check_int, check_number
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import BasePress, Needs, check_ratio
 
 from ..nesting import check_inner
 from ..reconstruction.kvgrad import KVgradPress
-from .reference import targets
-from .solver import EVIDENCE, refit
+from .draft import EVIDENCE, Draft
+from .opening import with_opening
+from .quiz import room_after
+from .reference import segments
 
 
 def check_selection(owner: BasePress, press: Any) -> None:
@@ -29,20 +33,25 @@ def check_selection(owner: BasePress, press: Any) -> None:
 
 @dataclass
 class FittedPress(BasePress):
-    """Refits the kept entries' biases and values to imitate the full cache. After Attention Matching.
+    """Chooses entries and refits their keys, biases and values to imitate the full cache. After Attention Matching.
 
-    `press` selects the entries. The greater `ridge`, the closer they stay to what they were.
+    `press` offers twice as many candidates as will stay, but at most `surplus` of all entries more. Keys move in
+    `steps` steps of gradient descent. The greater `ridge`, the less the regressions change biases and values.
     """
 
     compression_ratio: float = 0.0
     press: BasePress = field(default_factory=KVgradPress)
     ridge: float = 0.03
+    surplus: float = 0.06
+    steps: int = 12
 
     own_needs = Needs.CONTEXT
 
     def validate(self) -> None:
         check_ratio(self.compression_ratio)
         check_number("ridge", self.ridge, 0, ends="()")
+        check_number("surplus (a fraction of all entries)", self.surplus, 0, 1)
+        check_int("steps", self.steps)
         check_selection(self, self.press)
 
     def press_context(self, prefill: Prefill) -> Prefill:
@@ -50,18 +59,22 @@ class FittedPress(BasePress):
 
     def at_ratios(self, prefill: Prefill, ratios: Sequence[float]) -> list[Prefill]:
         """The context at each ratio, fitted in one pass over the reference queries."""
-        runner = prefill.runner
-        selections = [self.press.with_ratio(ratio).press_context(prefill) for ratio in ratios]
-        # A layer that lost nothing is exact as it is.
-        fits = [
-            {i: one.layers[i] for i in runner.pressed if one.layers[i].lengths != prefill.layers[i].lengths}
-            for one in selections
-        ]
         # Earlier chunks have had their queries, unless they all fitted the budget.
-        resumed = any(EVIDENCE[0] in entries.marks for entries in prefill.layers)
-        for batch in targets(prefill, prefill.start if resumed else 0) if any(fits) else ():
-            for layers in fits:
-                for i, entries in layers.items():
-                    layers[i] = refit(entries, batch[i], runner.form(i), self.ridge)
-            del batch  # before the next is made
-        return [one.with_layers(layers) for one, layers in zip(selections, fits, strict=True)]
+        start = prefill.start if any(EVIDENCE[0] in entries.marks for entries in prefill.layers) else 0
+        results, drafts = [self.press.with_ratio(ratio).press_context(prefill) for ratio in ratios], {}
+        if len(prefill.token_ids) <= max(start, prefill.n_opening) or room_after(prefill) == 0:
+            return results  # nothing to ask about, or no position to ask from
+        for n, (ratio, selection) in enumerate(zip(ratios, results, strict=True)):
+            if any(selection.layers[i].lengths != prefill.layers[i].lengths for i in prefill.runner.pressed):
+                candidates = self._candidates(prefill, ratio, start) if self.surplus else selection
+                drafts[n] = Draft(selection, candidates, start)
+        for segment in segments(prefill, start) if drafts else ():
+            with torch.autocast(prefill.runner.device.type, enabled=False):
+                for draft in drafts.values():
+                    draft.settle(segment, self.ridge, self.steps)
+            del segment  # before the next is made
+        return [drafts[n].finished() if n in drafts else result for n, result in enumerate(results)]
+
+    def _candidates(self, prefill: Prefill, ratio: float, start: int) -> Prefill:
+        wider = self.press.with_ratio(ratio - min(self.surplus, 1 - ratio, ratio / 2)).press_context(prefill)
+        return wider if start else with_opening(wider, prefill)

@@ -4,18 +4,21 @@ They make no sense, and need not: what matters is that they stand where real one
 make the model look things up.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from random import Random
 
 from kvpress_like.prefill import Prefill
 
 SHORTEST, LONGEST = 12, 32  # tokens of a quoted answer
+N_SEQUEL = 4  # tokens that an answer runs on, so that the way from a sentence to the next is kept too
 N_CUE = 6  # tokens of the context that a question quotes
 FIT_OPENERS = (
     *("What is", "Who", "When did", "Which", "How many"),
     *("Where was", "Why did the", "What was the", "\nWhat does", "\n\nHow"),
 )
+GENERAL_QUESTION = "What does the text say"
 PROBE_OPENERS = ("What about", "In what year was", "What are", "How is")
 
 
@@ -25,6 +28,8 @@ class Exchange:
 
     question: list[int]
     answer: list[int]
+    sequel: Sequence[int] = ()
+    """What follows the answer in the context."""
 
 
 def room_after(prefill: Prefill) -> int | None:
@@ -47,13 +52,19 @@ def sentences(prefill: Prefill, start: int) -> Iterator[list[int]]:
 
 
 def references(prefill: Prefill, start: int) -> list[Exchange]:
-    """For each sentence from `start` on, a question that quotes a few of its tokens, answered by the sentence."""
+    """For each sentence from `start` on, a question that quotes a few of its tokens, answered by the sentence.
+
+    The text's first sentence answers a general question instead, since that is where a summary begins.
+    """
     prompts, rng = prefill.prompts, Random(0)
     openers, closing = [prompts.encode(text) for text in FIT_OPENERS], prompts.encode("?" + prompts.frame()[1])
-    exchanges = []
-    for sentence in sentences(prefill, start):
+    exchanges: list[Exchange] = []
+    for sentence, following in pairwise([*sentences(prefill, start), []]):
         first = rng.randrange(max(1, len(sentence) - N_CUE))
-        exchanges.append(Exchange([*rng.choice(openers), *sentence[first : first + N_CUE], *closing], sentence))
+        question = [*rng.choice(openers), *sentence[first : first + N_CUE], *closing]
+        if not exchanges and start <= prefill.n_opening:
+            question = [*prompts.encode(GENERAL_QUESTION), *closing]
+        exchanges.append(Exchange(question, sentence, following[:N_SEQUEL]))
     return exchanges
 
 

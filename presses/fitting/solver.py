@@ -1,8 +1,8 @@
-"""Least squares for a head's biases and values, a batch of reference queries at a time.
+"""Ridge regressions for a change to biases and values.
 
-Each batch solves two ridge regressions for a change to the fit so far. An entry resists change by the ridge plus the
-squared attention that earlier batches paid it. That is recursive least squares with a diagonal memory: two numbers an
-entry, where the exact normal equations would grow with the square of the context.
+An entry resists change by the ridge plus the squared attention that the queries of earlier segments paid it. That is
+recursive least squares with a diagonal memory: two numbers an entry, where the exact normal equations would grow with
+the square of the context.
 """
 
 from dataclasses import replace
@@ -10,74 +10,50 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kvpress_like.attention.partial import Form
-from kvpress_like.entries import Entries
+from .heads import Heads
 
-from .reference import Target
-
-WEIGHTS = 0.05, 20.0  # the range of exp(bias): how many entries one may stand for
-ACTIVE = 512  # a batch changes at most this many entries of a head: those that it attends to most
-FLOOR = -30.0  # on log attention; it keeps denormal numbers, which are slow, out of the products
-EVIDENCE = "fitted_bias", "fitted_values"  # the marks that hold the diagonal memory
+FACTORS = 0.05, 20.0  # the most that one regression divides or multiplies an entry's attention by
 
 
-def refit(entries: Entries, target: Target, form: Form, ridge: float) -> Entries:
-    """The layer's entries, with biases and values that bring its attention closer to the target."""
-    zeros = entries.keys.new_zeros(len(entries.keys), dtype=torch.float32)
-    values, bias = entries.values.clone(), (zeros if entries.bias is None else entries.bias).clone()
-    evidence = {name: entries.marks.get(name, zeros).clone() for name in EVIDENCE}
-    heads = zip(
-        *(part.split(entries.lengths) for part in (entries.keys, values, bias, *evidence.values())), strict=True
-    )
-    with torch.autocast(zeros.device.type, enabled=False):
-        for h, (keys, *fitted) in enumerate(heads):
-            if len(keys):
-                _refit_head(target.head(h), form, ridge, keys, *fitted)
-    return replace(entries, values=values, bias=bias, marks={**entries.marks, **evidence})
+def fit_bias(heads: Heads, ridge: float) -> Heads:
+    """With biases under which the entries draw as much attention as those they stand for."""
+    target, shares = heads.target, heads.shares()
+    weighted = shares * target.weight[:, None]
+    gram = weighted @ shares.mT
+    missing = 1 - target.rest - shares.sum(1)
+    step = inverse(gram, ridge + heads.bias_evidence) @ (weighted @ missing[..., None])
+    factors = (1 + finite(step)[..., 0]).clamp(*FACTORS)
+    seen = finite(gram.diagonal(0, 1, 2)) * factors.square()
+    return replace(heads, bias=heads.bias + factors.log(), bias_evidence=heads.bias_evidence + seen)
 
 
-def _refit_head(target: Target, form: Form, ridge: float, keys: Tensor, *fitted: Tensor) -> None:
-    """Changes `fitted` in place: values [N, dv], biases [N], and the evidence [N] for each of the two."""
-    values, bias, bias_evidence, value_evidence = fitted
-    queries, weights = target.queries.float()[None], bias.exp()
-
-    def shares(which: Tensor) -> Tensor:
-        """[Q, n]: the attention that these entries would get in the full cache, before their biases."""
-        return form.logits(queries, keys[which].float())[0].sub_(target.total[:, None]).clamp_(FLOOR, 20).exp_()
-
-    # What stays fixed: the share of attention, and of the output, outside the active entries.
-    active, rest, rest_output = torch.arange(len(keys), device=keys.device), target.rest, target.rest_output
-    if len(keys) > ACTIVE:
-        energy = torch.cat([shares(block).square_().sum(0) for block in active.split(ACTIVE)])
-        active, *others = energy.argsort(descending=True, stable=True).split(ACTIVE)
-        for block in others:
-            attention = shares(block).mul_(weights[block])
-            rest, rest_output = rest + attention.sum(1), rest_output + attention @ values[block].float()
-
-    # First the weights, so that the kept entries draw as much attention as the whole context did.
-    share, weights = shares(active), weights[active]
-    step, seen = _solve(share, (1 - rest - share @ weights)[:, None], ridge + bias_evidence[active])
-    weights = (weights + step[:, 0]).clamp(*WEIGHTS)
-    bias[active] = weights.log()
-    bias_evidence[active] += seen
-
-    # Then the values, so that under the attention they now get, they give the same output.
-    total = (rest + share @ weights)[:, None]
-    attention, old = share.mul_(weights).div_(total), values[active].float()
-    step, seen = _solve(
-        attention, target.output - rest_output / total - attention @ old, ridge + value_evidence[active]
-    )
-    largest = torch.finfo(values.dtype).max
-    values[active] = (old + step).clamp(-largest, largest).to(values.dtype)
-    value_evidence[active] += seen
+def fit_values(heads: Heads, ridge: float) -> Heads:
+    """With values that give the target's output under the attention that the entries get."""
+    values, seen, _ = regress_values(heads, *heads.attention(), ridge)
+    return replace(heads, values=values, value_evidence=heads.value_evidence + seen)
 
 
-def _solve(inputs: Tensor, errors: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor]:
-    """The x [n, k] that minimises ‖inputs·x − errors‖² + Σ penalty·x², and the inputs' squared norms [n].
+def regress_values(heads: Heads, attention: Tensor, total: Tensor, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The best values [h, n, dv], each entry's squared attention [h, n], and its variance inflation [h, n].
 
-    Where rounding leaves no solution, x is 0.
+    The last is 1 for an entry whose queries attend to no other, and great for one that others can stand in for.
     """
-    gram = inputs.T @ inputs
-    factor, failed = torch.linalg.cholesky_ex(gram + penalty.diag())
-    step = torch.cholesky_solve(inputs.T @ errors, factor)
-    return step.where((failed == 0) & step.isfinite().all(), 0), gram.diagonal().nan_to_num()
+    target, penalty = heads.target, ridge + heads.value_evidence
+    weighted = attention * target.weight[:, None]
+    gram = weighted @ attention.mT
+    wanted = weighted @ target.output - weighted.div_(total[:, None]) @ target.rest_output
+    inverted, seen = inverse(gram, penalty), finite(gram.diagonal(0, 1, 2))
+    values = heads.values + finite(inverted @ (wanted - gram @ heads.values))
+    return values, seen, (inverted.diagonal(0, 1, 2) * (seen + penalty)).clamp(min=1)
+
+
+def inverse(gram: Tensor, penalty: Tensor) -> Tensor:
+    """Of gram [h, n, n] with penalty [h, n] on its diagonal. Where rounding leaves none, 0, so nothing changes."""
+    factor, failed = torch.linalg.cholesky_ex(gram + penalty.diag_embed())
+    usable = (failed == 0)[:, None, None]
+    return torch.cholesky_inverse(factor.where(usable, torch.eye(gram.shape[1], device=gram.device))) * usable
+
+
+def finite(part: Tensor) -> Tensor:
+    """With zeros for each head that has an infinity or a NaN."""
+    return part.where(part.sum(tuple(range(1, part.dim())), keepdim=True).isfinite(), 0)

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 import kvpress_like as kv
-from kvpress_like.entries import Entries
 from kvpress_like.press import Needs
-from kvpress_like.presses.fitting import quiz, reference, solver
+from kvpress_like.presses.fitting import draft, reference
 from kvpress_like.presses.fitting.fitted import FittedPress
+from kvpress_like.presses.fitting.heads import Heads
+from kvpress_like.presses.fitting.opening import with_opening
 
-from ..compat.families import family_model
+from ..compat.families import FAMILIES, family_model
 from ..tiny import QUESTIONS, TEXT, tiny_model, tiny_pipeline, tiny_tokenizer
 from .reference import assert_same_context, kept
 
@@ -41,85 +42,69 @@ def divergences(pipe, presses, **options):
     return [float((full.exp() * (full - other)).sum(-1).mean()) for other in others]
 
 
-def output_error(entries, target, form):
-    """The squared error of the entries' attention output, by a plain softmax."""
-    error = 0.0
-    for h, (keys, values) in enumerate(
-        zip(*(x.split(entries.lengths) for x in (entries.keys, entries.values)), strict=True)
-    ):
-        one = target.head(h)
-        bias = 0 if entries.bias is None else entries.bias.split(entries.lengths)[h]
-        shares = (form.logits(one.queries[None], keys)[0] + bias - one.total[:, None]).exp()
-        output = (shares @ values + one.rest_output) / (shares.sum(1) + one.rest)[:, None]
-        error += float((output - one.output).square().sum())
-    return error
-
-
-@pytest.fixture(scope="module")
-def prefill(pipe):
-    return prefill_of(pipe)
-
-
-def test_it_keeps_the_selection_and_is_closer_to_the_full_cache(pipe):
-    fitted, selected = pipe.compress(TEXT, FittedPress(0.75)), pipe.compress(TEXT, kv.KVgradPress(0.75))
-    assert kept(fitted) == kept(selected)
+def test_it_is_the_selections_size_and_each_stage_brings_it_closer_to_the_full_cache(pipe):
+    fitted, selected = pipe.compress(TEXT, FittedPress(0.9)), pipe.compress(TEXT, kv.KVgradPress(0.9))
+    assert fitted.n_entries == selected.n_entries
     assert fitted.nbytes == selected.nbytes + 4 * selected.n_entries
+    assert kept(fitted) != kept(selected)
+    whole, linear, plain = divergences(
+        pipe, [FittedPress(0.9), FittedPress(0.9, surplus=0, steps=0), kv.KVgradPress(0.9)]
+    )
+    assert whole < linear < 0.8 * plain
+
+
+def test_without_surplus_and_steps_the_selections_keys_stay(pipe):
+    fitted = pipe.compress(TEXT, FittedPress(0.75, ZIP, surplus=0, steps=0))
+    selected = pipe.compress(TEXT, kv.KVzipPress(0.75))
+    assert kept(fitted) == kept(selected)
     for ours, theirs in zip(fitted.layers.values(), selected.layers.values(), strict=True):
         assert torch.equal(ours.keys, theirs.keys)
-    after, before = divergences(pipe, [FittedPress(0.75), kv.KVgradPress(0.75)])
-    assert after < 0.7 * before
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_equal_layers_and_equal_heads_stay_equal(pipe, monkeypatch, together):
+    monkeypatch.setitem(draft.TOGETHER, True, together)
+    monkeypatch.setattr(reference, "SEGMENT_TOKENS", 150)
+    for inner, sizes in [(kv.KVzipPress(layerwise=True), sum), (kv.KVComposePress(), tuple)]:
+        fitted, selected = (pipe.compress(TEXT, one) for one in (FittedPress(0.8, inner), inner.with_ratio(0.8)))
+        assert kept(fitted) != kept(selected)
+        for ours, theirs in zip(fitted.layers.values(), selected.layers.values(), strict=True):
+            assert sizes(ours.lengths) == sizes(theirs.lengths)
+
+
+def test_heads_in_one_batch_as_on_a_gpu_give_what_they_give_alone(pipe, monkeypatch):
+    monkeypatch.setattr(reference, "SEGMENT_TOKENS", 150)
+    monkeypatch.setattr(draft, "SHARED", 3)
+    alone = pipe.compress(TEXT, FittedPress(0.85, ZIP, steps=2))
+    monkeypatch.setitem(draft.TOGETHER, True, True)
+    together = pipe.compress(TEXT, FittedPress(0.85, ZIP, steps=2))
+    assert kept(together) == kept(alone)
+    for ours, theirs in zip(together.layers.values(), alone.layers.values(), strict=True):
+        for name in ("keys", "values", "bias"):
+            torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), atol=0.02, rtol=0)
 
 
 def test_a_great_ridge_changes_nothing(pipe):
-    stiff, plain = divergences(pipe, [FittedPress(0.75, ZIP, ridge=1e9), kv.KVzipPress(0.75)])
+    stiff, plain = divergences(pipe, [FittedPress(0.75, ZIP, 1e9, surplus=0, steps=0), kv.KVzipPress(0.75)])
     assert stiff == pytest.approx(plain, rel=1e-3)
 
 
-def test_the_references_quote_every_token_once_and_the_probes_are_others(prefill):
-    references = quiz.references(prefill, 0)
-    assert [token for one in references for token in one.answer] == prefill.token_ids[prefill.n_opening :]
-    assert max(len(one.answer) for one in references) <= quiz.LONGEST
-    assert not [one for one in quiz.probes(prefill, 8) if one.question in [other.question for other in references]]
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "gemma4_text", "gpt2"])
-def test_targets_are_the_models_own_attention_and_the_fit_nears_them(family):
-    prefill = prefill_of(tiny_pipeline(family_model(family)))
-    rows = [one.question + one.answer for one in quiz.references(prefill, 0)][-3:]
-    last, alone = prefill.runner.pressed[-1], []
-    with torch.no_grad():
-        target = reference.observe(prefill, rows)[last]
-        for row in rows:
-            prefill.replay(row, lambda seen: alone.append(seen.output) if seen.layer == last else None)
-    torch.testing.assert_close(target.output, torch.cat(alone, 2).flatten(1, 2), atol=2e-4, rtol=0)
-
-    form, layer = prefill.runner.form(last), prefill.layer(last)
-    assert output_error(prefill.layers[last], target, form) < 1e-4
-    part = layer.keep(layer.positions % 4 == 0).pack()
-    assert output_error(solver.refit(part, target, form, 0.03), target, form) < 0.7 * output_error(part, target, form)
-
-
-def test_one_of_equal_keys_comes_to_stand_for_them_all(prefill):
-    form, generator = prefill.runner.form(0), torch.Generator().manual_seed(0)
-    queries, own, keys, values = torch.randn(4, 1, 300, 16, generator=generator)
-    keys, values = keys[:, :5], values[0, :15].view(3, 5, 16)
-    full = Entries.whole(keys.repeat(1, 3, 1), values.view(1, 15, 16), 15)
-    target = reference._target(queries[None], own, own, [1] * 300, full, form)
-    fitted = solver.refit(Entries.whole(keys, values[:1], 15), target, form, 1e-6)
-    torch.testing.assert_close(fitted.bias.exp(), torch.full((5,), 3.0), atol=1e-2, rtol=0)
-    torch.testing.assert_close(fitted.values, values.mean(0), atol=1e-2, rtol=0)
-
-
-def test_long_contexts_go_in_bounded_batches_and_still_gain(pipe, monkeypatch):
-    monkeypatch.setattr(reference, "BATCH_TOKENS", 100)
+@pytest.mark.parametrize("ratio", [0.3, 0.75, 0.97])
+def test_long_contexts_go_in_bounded_segments_keep_their_size_and_gain(pipe, monkeypatch, ratio):
+    monkeypatch.setattr(reference, "SEGMENT_TOKENS", 100)
+    monkeypatch.setattr(reference, "N_OTHERS", 1)
     monkeypatch.setattr(reference, "SHARED_BYTES", 0)
-    monkeypatch.setattr(solver, "ACTIVE", 24)
-    shapes, solve = [], solver._solve
-    monkeypatch.setattr(solver, "_solve", lambda inputs, *rest: shapes.append(inputs.shape) or solve(inputs, *rest))
-    after, before = divergences(pipe, [FittedPress(0.75, ZIP), kv.KVzipPress(0.75)])
+    monkeypatch.setattr(draft, "SHARED", 4)
+    monkeypatch.setattr(draft, "BLOCK", 8)
+    shapes, shares = [], Heads.shares
+    monkeypatch.setattr(Heads, "shares", lambda self: shapes.append(shares(self).shape) or shares(self))
+    presses = [FittedPress(ratio, ZIP), kv.KVzipPress(ratio)]
+    fitted, selected = (pipe.compress(TEXT, press) for press in presses)
+    assert fitted.n_entries == selected.n_entries
+    assert max(entries for _, entries, _ in shapes) < fitted.n_tokens / 2
+    assert max(queries for _, _, queries in shapes) <= 2 * 200
+    after, before = divergences(pipe, presses)
     assert after < 0.8 * before
-    assert max(queries for queries, _ in shapes) <= 2 * 150
-    assert max(entries for _, entries in shapes) == 24
 
 
 def test_a_sweep_runs_the_references_once(pipe, monkeypatch):
@@ -134,6 +119,73 @@ def test_chunked_prefill_keeps_the_budget_and_gains(pipe):
     options = {"budget": 40, "prefill_chunk_size": 60}
     assert pipe.compress(TEXT, FittedPress(press=ZIP), **options).n_entries == 40 * 6
     after, before = divergences(pipe, [FittedPress(press=ZIP), ZIP], **options)
+    assert after < 0.8 * before
+
+
+def test_the_templates_opening_is_offered_whole_and_once(pipe):
+    whole = prefill_of(pipe)
+    with torch.no_grad():
+        pressed = kv.KVzipPress(0.9, n_sink=1).press_context(whole)
+    before, after, full = (one.layer(1) for one in (pressed, with_opening(pressed, whole), whole))
+    assert whole.n_opening > 1
+    for h, (old, new) in enumerate(zip(before.lengths, after.lengths, strict=True)):
+        positions = after.positions[h, :new]
+        assert positions.tolist() == sorted({*range(whole.n_opening), *before.positions[h, :old].tolist()})
+        assert torch.equal(after.values[h, :new], full.values[h, positions])
+
+
+@dataclass
+class Stride(kv.BasePress):
+    """Its choices at two ratios have little in common, and it needs no room for a replay."""
+
+    compression_ratio: float = 0.0
+    own_needs = Needs.CONTEXT
+
+    def press_context(self, prefill):
+        layers = {i: prefill.layer(i) for i in prefill.runner.pressed}
+        step = round(1 / (1 - self.compression_ratio))
+        return prefill.with_layers({i: one.keep(one.positions % step == 0).pack() for i, one in layers.items()})
+
+
+def test_a_users_own_selection_sets_the_size(pipe, monkeypatch):
+    monkeypatch.setattr(reference, "SEGMENT_TOKENS", 100)
+    fitted, selected = (pipe.compress(TEXT, press) for press in (FittedPress(0.9, Stride()), Stride(0.9)))
+    assert [one.lengths for one in fitted.layers.values()] == [one.lengths for one in selected.layers.values()]
+
+
+def test_a_context_that_fills_the_positions_is_only_selected():
+    pipe = tiny_pipeline(tiny_model("gpt2", max_position_embeddings=64), tiny_tokenizer(template=False))
+    with torch.no_grad():
+        prefill = prefill_of(pipe, TEXT[:50])
+        prefill.runner.position_limit = prefill.next_position
+        fitted, selected = (press.press_context(prefill) for press in (FittedPress(0.9, Stride()), Stride(0.9)))
+    assert [one.lengths for one in fitted.layers] == [one.lengths for one in selected.layers]
+
+
+@pytest.mark.filterwarnings("ignore:.*one row at a time")
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"falcon", "llama4_text"}))  # these refuse KVzip
+def test_every_family_keeps_its_budget_and_answers(family):
+    pipe = tiny_pipeline(family_model(family))
+    fitted, selected = (pipe.compress(TEXT[:80], one) for one in (FittedPress(0.9, ZIP, steps=2), ZIP.with_ratio(0.9)))
+    assert fitted.n_entries == selected.n_entries
+    assert torch.tensor(pipe(fitted, "?", max_new_tokens=1)["details"]["logprobs"]).isfinite().all()
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_mode_does_not_stop_the_descent(pipe, mode):
+    with mode():
+        moved, still = (pipe.compress(TEXT, FittedPress(0.9, ZIP, steps=steps)) for steps in (4, 0))
+    assert kept(moved) == kept(still)
+    assert not torch.equal(moved.layers[1].keys, still.layers[1].keys)
+    assert not moved.layers[1].keys.requires_grad
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_it_gains_on_a_gpu(dtype, monkeypatch):
+    monkeypatch.setattr(reference, "SEGMENT_TOKENS", 150)
+    pipe = tiny_pipeline(tiny_model().to(dtype), device="cuda")
+    after, before = divergences(pipe, [FittedPress(0.75), kv.KVgradPress(0.75)])
     assert after < 0.8 * before
 
 
@@ -160,14 +212,6 @@ def test_half_precision(dtype):
     assert after < 0.8 * before
 
 
-def test_references_stay_within_learned_positions():
-    pipe = tiny_pipeline(tiny_model("gpt2", max_position_embeddings=256), tiny_tokenizer(template=False))
-    prefill = prefill_of(pipe, (TEXT * 2)[:280])
-    assert quiz.room_after(prefill) < 30
-    with torch.no_grad():
-        assert all(batch[0].output.isfinite().all() for batch in reference.targets(prefill, 0))
-
-
 def test_heads_that_keep_nothing_and_contexts_without_text(pipe):
     context = pipe.compress(TEXT, FittedPress(0.997, ZIP))
     assert 0 in [length for entries in context.layers.values() for length in entries.lengths]
@@ -180,6 +224,8 @@ def test_heads_that_keep_nothing_and_contexts_without_text(pipe):
     [
         ({"compression_ratio": 1}, ValueError, "compression_ratio"),
         ({"ridge": 0}, ValueError, "ridge"),
+        ({"surplus": -0.1}, ValueError, "surplus"),
+        ({"steps": 1.5}, TypeError, "steps"),
         ({"press": "kvzip"}, TypeError, "must be a press"),
         ({"press": kv.SnapKVPress()}, ValueError, "cannot hold SnapKVPress"),
         ({"press": kv.KVzipPress(0.5)}, ValueError, "leave out KVzipPress's compression_ratio"),
