@@ -12,7 +12,9 @@ from kvpress_like.press import Needs, ScorerPress
 
 from ..measured import MeasuredPress
 
-DOOMED = "dms"  # the mark of an entry that scored too low, and goes once it leaves the window
+# With a window's size, the mark of an entry that scored too low and goes once it leaves that window. Saved contexts may
+# have it without a size, and then it holds for any window.
+DOOMED = "dms"
 
 
 @dataclass
@@ -55,9 +57,10 @@ class DMSPress(MeasuredPress):
         fresh = (layer.positions >= layer.tokens.positions[0]) & layer.present
         part = layer.keep(fresh)
         low = (self.press.scores(part) < self.threshold)[part.present]
-        doomed = layer.marks.get(DOOMED, torch.zeros_like(fresh)).masked_scatter(fresh, low)
+        mark, none = f"{DOOMED}_{self.sliding_window_size}", torch.zeros_like(fresh)
+        doomed = none.masked_scatter(fresh, low) | layer.marks.get(mark, none) | layer.marks.get(DOOMED, none)
         in_window = layer.positions >= layer.n_seen - self.sliding_window_size
-        kept = (layer.marked(**{DOOMED: doomed}) if doomed.any() else layer).keep(in_window | ~doomed)
+        kept = (layer.marked(**{mark: doomed}) if doomed.any() else layer).keep(in_window | ~doomed)
         self.record(layer, 1 - kept.length / layer.n_seen)
         return kept
 

@@ -1,6 +1,6 @@
 """Presses inside presses, and presses that act while decoding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -188,6 +188,28 @@ def test_dms_in_chunks_drops_the_same_from_the_first_layer(pipe):
     press = kv.DMSPress(KnormPress(), -4.6, 40)
     whole, chunked = (kept(pipe.compress(TEXT, press, prefill_chunk_size=size))[0] for size in (None, 25))
     assert whole == chunked and 40 < len(whole[0]) < 140
+
+
+@pytest.mark.parametrize("window", [4, 10])
+def test_a_second_dms_that_drops_nothing_changes_nothing(pipe, window):
+    strict, lax = kv.DMSPress(KnormPress(), -4.6, 10, True), kv.DMSPress(KnormPress(), -1e9, window, True)
+    alone, both = (pipe(TEXT, question="Who?", press=one, **ASK) for one in (strict, ComposedPress([strict, lax])))
+    assert both["compression"]["kept_entries"] == alone["compression"]["kept_entries"]
+    assert_same_details(both["details"], alone["details"])
+
+
+def test_a_saved_dms_mark_without_a_window_still_dooms(pipe, tmp_path):
+    press = kv.DMSPress(KnormPress(), -4.6, 10, True)
+    context = pipe.compress(TEXT, press)
+    assert any(entries.marks for entries in context.layers.values())
+    layers = {
+        i: replace(entries, marks={name.removesuffix("_10"): mark for name, mark in entries.marks.items()})
+        for i, entries in context.layers.items()
+    }
+    replace(context, layers=layers).save(tmp_path / "context")
+    loaded = kv.CompressedContext.load(tmp_path / "context")
+    new, old = (pipe(one, question="Who?", press=press, **ASK)["details"] for one in (context, loaded))
+    assert_same_details(old, new)
 
 
 @pytest.mark.parametrize(
