@@ -47,6 +47,16 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print(*(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)), sep="\n", end="\n\n")
 
 
+def print_divergences(variants: Variants) -> None:
+    """KL by ratio, for answers that have no reference."""
+    presses, rows = [press for press in LINES if any(press == name for name, _ in variants)], []
+    for ratio in sorted(ratio for press, ratio in variants if press == "fitted"):
+        kls = {press: [record["kl"] for record in variants[press, ratio]] for press in presses}
+        cells = (cell(variants[press, ratio], kls[press], ".3f") for press in presses)
+        rows.append([f"{ratio}", *cells])
+    print_table(["Ratio", *presses], rows)
+
+
 def print_quality(variants: Variants, metric: str) -> None:
     rows = []
     for (press, ratio), records in variants.items():
@@ -105,17 +115,23 @@ def main(folders: list[Path], plot: Annotated[Path | None, typer.Option()] = Non
     figure = Figure(figsize=(11, 3.2 * len(folders)), layout="constrained")
     grid = figure.subplots(len(folders), 3, squeeze=False)
     for folder, row in zip(folders, grid, strict=True):
-        for part, metric, axes in (("squad", "F1", row[1]), ("ruler", "Needles", row[2])):
+        parts = ("squad", "F1", row[1]), ("ruler", "Needles", row[2]), ("long", "F1", None), ("summaries", "", None)
+        for part, metric, axes in parts:
             if not (folder / part).is_dir():
-                axes.set_axis_off()
+                if axes:
+                    axes.set_axis_off()
                 continue
             variants = read(folder / part)
             full = variants["no_press", 0]
             sizes = [record["context_tokens"] for record in full]
             contexts = len({record["context"] for record in full})
             print(f"{folder / part}: {len(full)} questions, {contexts} contexts, {min(sizes)}-{max(sizes)} tokens\n")
-            print_quality(variants, metric)
-            draw(axes, variants, "score", f"{folder.name}: {metric} (higher is better)")
+            if metric:
+                print_quality(variants, metric)
+            else:
+                print_divergences(variants)
+            if axes:
+                draw(axes, variants, "score", f"{folder.name}: {metric} (higher is better)")
             if part == "squad":
                 print_predictions(variants)
                 draw(row[0], variants, "kl", f"{folder.name}: KL on SQuAD (lower is better)")
