@@ -18,7 +18,9 @@ class Clock:
     computed: float = 0.0
     """Seconds spent computing shared values."""
     used: float = 0.0
-    """Seconds that the shared values handed out had cost, counted on each use."""
+    """Seconds that the shared values handed out had cost, each counted once a turn."""
+    turn: int = 0
+    """Goes up with each piece of work that is timed."""
     busy: bool = False
 
     def now(self) -> float:
@@ -31,6 +33,8 @@ class Clock:
 class Memo:
     clock: Clock = field(default_factory=Clock)
     values: dict[Hashable, tuple[Any, float]] = field(default_factory=dict)
+    turns: dict[Hashable, int] = field(default_factory=dict)
+    """The turn in which each value was last counted."""
 
     def get(self, key: Hashable, compute: Callable[[], T]) -> T:
         """The value under `key`, computed on first request. Callers must not change it in place."""
@@ -42,5 +46,7 @@ class Memo:
             finally:
                 clock.busy = nested
             clock.computed += 0 if nested else self.values[key][1]
-        clock.used += 0 if nested else self.values[key][1]
+        if not nested and self.turns.get(key) != clock.turn:
+            self.turns[key] = clock.turn
+            clock.used += self.values[key][1]
         return self.values[key][0]

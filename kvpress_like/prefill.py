@@ -144,6 +144,7 @@ def read_chunk(
     ]  # a step may need marks from here
 
     def timed(timing: Timing, work: Callable[..., Any], *args: Any) -> Any:
+        clock.turn += 1
         start, computed, used = clock.now(), clock.computed, clock.used
         result = work(*args)
         timing.scoring += clock.used - used
