@@ -130,15 +130,15 @@ def main(
         int, typer.Option(help="RULER's context length, which includes 128 for the answer.")
     ] = 640,
 ) -> None:
-    rows = {
-        Part.squad: held_out(squad, n_passages, questions),
-        Part.long: held_out(squad, n_long, questions, LONG_WORDS),
-        Part.summaries: [row | {"question": SUMMARY} for row in held_out(squad, n_long, questions)[::questions]],
-    }
+    parts, rows = part or list(Part), {Part.squad: held_out(squad, n_passages, questions)}
+    if Part.long in parts:
+        rows[Part.long] = held_out(squad, n_long, questions, LONG_WORDS)
+    if Part.summaries in parts:
+        rows[Part.summaries] = [row | {"question": SUMMARY} for row in held_out(squad, n_long, questions)[::questions]]
     pipe = load_pipeline(model, dtype="float32")
     output_dir.mkdir(parents=True, exist_ok=True)
     auto = [{"name": "auto", "options": {"max_kl": kl}, "label": f"auto {kl}"} for kl in TOLERANCES if with_auto]
-    for one in part or Part:
+    for one in parts:
         run = {"pipe": pipe, "ratios": list(RATIOS), "fidelity": True, "output_dir": output_dir / one}
         if one in rows:
             dataset = output_dir / f"{one}.jsonl"

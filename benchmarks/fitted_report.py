@@ -98,7 +98,7 @@ def draw(axes: Any, variants: Variants, measure: str, title: str) -> None:
         found: list[Any] = [estimate(records, [record[measure] for record in records]) for records in points]
         if points:
             sizes = [100 * share(records) for records in points]
-            style = {"auto": "D", "fitted": "x--"}.get(name, "o-")  # dashed, since it often lies on KVgrad's line
+            style = {"auto": "D", "fitted": "x--"}.get(name, "o-")  # dashed, since its scores can lie on another's line
             axes.plot(sizes, [one["mean"] for one in found], style, color=colour, label=name)
             if found[0]["low"] is not None:
                 axes.vlines(sizes, [one["low"] for one in found], [one["high"] for one in found], colour, alpha=0.5)
