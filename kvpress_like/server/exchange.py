@@ -17,8 +17,9 @@ from . import ollama_api, openai_api
 from .config import Config
 from .errors import ApiError, explained
 from .fields import Generation
+from .pieces import Piece
 from .planning import RequestPlanner
-from .tickets import Piece, Plan, Ticket
+from .tickets import Plan, Ticket
 from .worker import Worker
 
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 408: {"Connection": "close"}}

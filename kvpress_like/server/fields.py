@@ -12,7 +12,7 @@ from ..checks import suggest
 from ..kv.bits import Bits, parse_bits
 from .errors import ApiError, refused
 from .messages import AllowedTools, Annotatable, Message, Messages, Strict, Tool, ToolChoice, Tools
-from .tickets import Piece
+from .pieces import Piece
 
 SYNONYMS = {
     "max_completion_tokens": "max_tokens",
@@ -148,6 +148,8 @@ class Generation(Compression):
     """A request to generate. A subclass for each route adds the prompt, and the form of the response."""
 
     context: list[str] = Field([], max_length=MAX_CONTEXTS, fail_fast=True)
+    cache_salt: str = Field("", max_length=1024)
+    """A request finds only the contexts that requests with the same salt have stored."""
     stream: bool = False
     max_tokens: int | None = Field(None, ge=0)
     min_tokens: int = Field(0, ge=0)

@@ -13,7 +13,7 @@ from ..engine import Engine
 from .errors import ApiError, refused
 from .fields import Chat, Conversation, Generation, Prompt
 from .messages import Annotatable, Images, Message
-from .tickets import Delta, Piece
+from .pieces import Delta, Piece
 
 VERSION = "0.24.0"  # of the protocol, since clients choose their features by it
 NEVER = "2200-01-01T00:00:00Z"

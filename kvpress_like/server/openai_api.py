@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, PrivateAttr, TypeAdapter, WithJsonSchema
 from .errors import ApiError, refused
 from .fields import Conversation, Generation, Prompt
 from .messages import Messages, Strict
-from .tickets import Call, Piece, Token
+from .pieces import Call, Piece, Token
 
 MAX_ANSWERS = 64
 ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}

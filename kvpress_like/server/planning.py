@@ -17,12 +17,13 @@ from .choosing import choose
 from .config import Config
 from .errors import ApiError, logger, refused, too_long
 from .fields import Chat, Compression, Generation, NewContext, Prompt
+from .forms import Forms
 from .named import NamedContexts
+from .pieces import ReplyForm
 from .prompting import UNLIMITED, Prompter, Tokenized
 from .reuse import Recall
 from .store import Store, digest
-from .tickets import Plan, ReplyForm, Scored
-from .tools import BARE_JSON, call_format
+from .tickets import Plan, Scored
 
 
 class RequestPlanner:
@@ -33,7 +34,7 @@ class RequestPlanner:
         # One seed for all, so that a random press's context is the same whichever request it was made for.
         self.reading = PrefillOptions(config.prefill_chunk_size, seed=0, progress=lambda *progress: pause())
         self.positions = self.engine.runner.position_limit or UNLIMITED
-        self.call_format = call_format(self.engine.tokenizer)
+        self.forms = Forms(self.engine)
         self._model = digest(self.engine.identity.digest, self.engine.identity.dtype)
         self._names = {spelling for name in config.names for spelling in (_plain(name), _plain(name).split("/")[-1])}
         self._warned = False
@@ -48,7 +49,7 @@ class RequestPlanner:
         named, versions = self.named.open(request.context) if request.context else (None, ())
         if named is not None and not (request.chooses or variant.max_cache_bytes):
             variant, choice = Variant(), ""  # it has been compressed already
-        form, decoding = self._form(request)
+        form, decoding = self.forms.of(request)
         prompter = Prompter(self.engine, self.config, request, variant, self.reading, form.tools, named)
         plans = []
         for prompt in request.prompts(self.engine.prompts.template.exists):
@@ -140,35 +141,6 @@ class RequestPlanner:
                 f"A completion's prompt holds {controls[0]}, which is read as plain text. If your clients apply the "
                 f"chat template themselves, start the server with --allow-special-tokens"
             )
-
-    def _form(self, request: Generation) -> tuple[ReplyForm, dict[str, Any]]:
-        """What the replies hold, and the options that all the answers share."""
-        prompts, grammars, notes = self.engine.prompts, self.engine.grammars, list(request.ignored())
-        offered, required, several = request.offered_tools()
-        if offered and (request.context or not prompts.template.takes_tools):
-            where = "a named context" if prompts.template.takes_tools else "the model's chat template"
-            if required:
-                raise refused("tool_choice", f"requires a call, but {where} has no place for tools")
-            offered = []
-            notes.append(f"{where} has no place for tools, so the model answers without them")
-        if request.sets_reasoning and request.thinking and not prompts.thinks:
-            notes.append("this model does not think, so there is no reasoning")
-        schema, calls, decoding = request.json_schema(), self.call_format or BARE_JSON, request.decoding()
-        if required or schema is not None:
-            calls = calls if calls.written else BARE_JSON
-            decoding["grammar"] = grammars.compile(
-                "" if required or schema is None else grammars.json(schema),
-                calls.grammar(grammars, [tool.function for tool in offered], several) if offered else "",
-            )
-        elif offered and self.call_format is None:
-            notes.append("this model's way of calling tools is not known, so its calls may come as content")
-        if request.wants_logprobs:
-            grammars.vocabulary  # noqa: B018  # it spells the tokens, and some tokenizers have none
-        for note in notes:
-            logger.warning(f"For a request, {note}")
-        tools = [tool.for_template() for tool in offered]
-        field = calls.field if offered else None
-        return ReplyForm(request.sets_reasoning, tools, field, several, request.wants_logprobs, "", notes), decoding
 
     def _options(self, request: Generation, decoding: Mapping[str, Any], recall: Recall, n_question: int) -> Options:
         budget = self._budget(request, recall, n_question)

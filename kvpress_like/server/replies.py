@@ -19,7 +19,8 @@ from ..kv.context import CompressedContext
 from ..model.prompts import ContextPrompt, Prompts
 from ..model.reasoning import ANALYSIS, REASONING
 from ..pausing import pause
-from .tickets import Call, Delta, Plan, ReplyForm, Token
+from .pieces import Call, Delta, ReplyForm, Token
+from .tickets import Plan
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 MESSAGE_END = r"<\|end\|><\|start\|>assistant"  # gpt-oss's

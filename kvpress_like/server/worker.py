@@ -11,9 +11,10 @@ from ..generate.scheduler import Prefills, Request
 from ..kv.context import CompressedContext
 from .errors import explained, logger
 from .metrics import Metrics
+from .pieces import Delta, Ending, Piece, Usage
 from .replies import Reply, prompt_tokens
 from .store import Store
-from .tickets import Delta, Ending, Piece, Ticket, Usage
+from .tickets import Ticket
 
 
 class Worker:

@@ -1,0 +1,83 @@
+"""What a reply holds, and the pieces in which it reaches the client."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ReplyForm:
+    """What a reply holds besides the answer's text."""
+
+    reasoning: bool = False
+    """Whether the reasoning is set apart."""
+    tools: Sequence[Mapping[str, Any]] = ()
+    calls: Mapping[str, Any] | None = None
+    """How to read calls of these tools: see `CallFormat.field`."""
+    several_calls: bool = True
+    logprobs: bool = False
+    echo: str = ""
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Call:
+    index: int
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Token:
+    spelled: bytes
+    logprob: float | None
+    top: Sequence["Token"]
+
+    def described(self) -> dict[str, Any]:
+        """As Ollama and OpenAI's chat have it."""
+        return self._own() | {"top_logprobs": list(map(Token._own, self.top))}
+
+    def _own(self) -> dict[str, Any]:
+        return {"token": self.spelled.decode(errors="replace"), "logprob": self.logprob, "bytes": list(self.spelled)}
+
+
+@dataclass
+class Delta:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    new_tokens: int
+
+
+@dataclass(frozen=True)
+class Ending:
+    finish_reason: str
+    """One of "stop", "length" and "tool_calls"."""
+    compression: Mapping[str, Any]
+    warnings: Sequence[str]
+    queue_ns: int
+    prompt_ns: int
+    decode_ns: int
+
+
+@dataclass(frozen=True)
+class Piece:
+    """More of a request's answer number `index`. The last piece has an ending."""
+
+    index: int
+    delta: Delta
+    first: bool
+    usage: Usage
+    """So far."""
+    ending: Ending | None
