@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -46,6 +47,8 @@ class Learned:
     holder: ClassVar[str]
     """The attribute that holds the artefact. A value that the user assigned to it is left alone."""
     published_form: ClassVar[str] = f"a folder with {WEIGHTS}"
+    derived: ClassVar[tuple[str, ...]] = ()
+    """The fields that each run works out from the artefact and the model."""
 
     __loaded: Mapping[str, Any] = {}
 
@@ -80,24 +83,37 @@ class Learned:
 
     def post_init_from_model(self, model: Any) -> None:
         super().post_init_from_model(model)  # type: ignore[misc]
-
-        def assigned(name: str) -> bool:
-            value = getattr(self, name, None)
-            return value is not None and value is not self.__loaded.get(name)
-
+        assigned = self.__assigned
         with _lock:
             if not assigned(ours(self).holder):
                 values = ours(self).load(model)
                 vars(self).update({n: v for n, v in values.items() if n != "source" and not assigned(n)})
                 self.__loaded = values
 
+    def provenance(self) -> tuple[dict[str, Any], list[Path]]:
+        """What decides the artefact beside the model: the attributes that the user assigned, and the files."""
+        names = (one.name for one in fields(self) if not one.init and not one.compare)  # type: ignore[arg-type]
+        own = {name: getattr(self, name) for name in names if name not in ours(self).derived and self.__assigned(name)}
+        return own, [] if self.holder in own else self.__files()
+
+    def __assigned(self, name: str) -> bool:
+        value = getattr(self, name, None)
+        return value is not None and value is not self.__loaded.get(name)
+
+    def __path(self) -> Path | None:
+        return None if self.given_path is None else Path(self.given_path).expanduser().absolute()
+
+    def __files(self) -> list[Path]:
+        path = self.__path()
+        files = stored(self.kind) if path is None else sorted(path.iterdir()) if path.is_dir() else [path]
+        return [file for file in files if file.is_file()]
+
     def load(self, model: Any) -> Mapping[str, Any]:
         """The attributes for this model. Files are read again only when they change."""
-        path = None if self.given_path is None else Path(self.given_path).expanduser().absolute()
+        path = self.__path()
         if path is not None and not path.exists():
             raise FileNotFoundError(f"{type(self).__name__} finds nothing at {path}. {self.remedy(model, path)}")
-        files = stored(self.kind) if path is None else sorted(path.iterdir()) if path.is_dir() else [path]
-        stamp = tuple((file, file.stat().st_mtime_ns, file.stat().st_size) for file in files if file.is_file())
+        stamp = tuple((file, file.stat().st_mtime_ns, file.stat().st_size) for file in self.__files())
         origin = self.origin(model.config.name_or_path) if path is None else path
         identity, placement = identify(model, offloaded=False), {(w.device, w.dtype) for w in model.parameters()}
         key = self.kind, origin, stamp, identity.name, identity.weights, identity.digest, frozenset(placement)

@@ -53,6 +53,7 @@ class DuoAttentionPress(Learned, MeasuredPress):
     """[L, H], true for streaming heads."""
 
     holder = "head_scores"
+    derived = ("streaming_mask", "_removed")
     published_form = f"a folder with config.json and {TABLE}"
 
     def validate(self) -> None:

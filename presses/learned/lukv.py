@@ -50,6 +50,7 @@ class LUKVPress(Learned, BasePress):
     _pressed: Any = field(default=None, init=False, repr=False, compare=False)
 
     holder = "budget_curves"
+    derived = ("_pressed",)
     published_form = "a .npy file of budget curves"
 
     def validate(self) -> None:
