@@ -3,8 +3,12 @@
 import base64
 import io
 import os
+import struct
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http.client import HTTPException
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
@@ -13,8 +17,12 @@ import numpy as np
 from torch import Tensor
 from transformers.utils import is_vision_available
 
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow's others include EPS, a program
+from .pixels import as_shown
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")  # not EPS, which is a program
 MOST_BYTES = 2**28
+MOST_PAGES = 1000
+HALVED = 3  # a JPEG with up to so many times the most pixels is decoded at half its size
 MOST_ELONGATED = 200  # a processor that scales the short side up would turn a thin strip into gigabytes
 NO_PILLOW = "images need Pillow: pip install 'kvpress-like[images]'"
 TIMEOUT = 30  # seconds that a web server may be silent
@@ -43,23 +51,74 @@ def fetch(source: Any, name: str) -> Any:
 
 
 def decode(data: bytes, name: str) -> Any:
-    """The upright RGB image in a file."""
+    """The upright RGB image in a file of one page."""
+    with _reading(name):
+        image = _open(data)
+        numbers = _page_numbers(image)
+    if len(numbers) > 1:
+        raise ValueError(f"{name} has several pages or frames: give each as an image of its own")
+    return _decoded(image, name, numbers[0])
+
+
+def pages(data: bytes, name: str) -> list[bytes]:
+    """A file for each page of a TIFF, or else the file itself. All are checked."""
+    with _reading(name):
+        image = _open(data)
+        numbers = _page_numbers(image)
+    if image.format != "TIFF" or len(numbers) == 1:
+        decode(data, name)
+        return [data]
+    if len(numbers) > MOST_PAGES:
+        raise ValueError(f"{name} has more than {MOST_PAGES:,} pages")
+    files = [io.BytesIO() for _ in numbers]
+    for count, (number, file) in enumerate(zip(numbers, files, strict=True), 1):
+        _decoded(image, f"page {count} of {name}", number).save(file, "PNG", compress_level=1)
+    return [file.getvalue() for file in files]
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    """Pillow's errors, as ones that name the image."""
     from PIL import Image, UnidentifiedImageError
 
-    Image.init()
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(data), formats=[one for one in FORMATS if one in Image.OPEN])
-        several = getattr(image, "is_animated", False) and image.format != "MPO"  # a photo with its preview
+            yield
     except Image.DecompressionBombError as error:
         raise ValueError(f"{name} has more than {Image.MAX_IMAGE_PIXELS:,} pixels: scale it down") from error
     except UnidentifiedImageError:
         raise ValueError(f"{name} is not an image in one of the formats {', '.join(FORMATS)}") from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, TypeError, LookupError, EOFError, struct.error) as error:
         raise ValueError(f"{name} is damaged: {error}") from error
-    if several:
-        raise ValueError(f"{name} has several pages or frames: give each as an image of its own")
-    return _decoded(image, name)
+
+
+def _open(data: bytes) -> Any:
+    """Only its header is read."""
+    from PIL import Image, JpegImagePlugin
+
+    if not data.startswith(b"\xff\xd8\xff"):
+        Image.init()
+        return Image.open(io.BytesIO(data), formats=[one for one in FORMATS if one in Image.OPEN])
+    # `Image.open` refuses a phone's 200 megapixels before they can be halved. Of an MPO, this reads the main photo.
+    image, most = JpegImagePlugin.JpegImageFile(io.BytesIO(data)), Image.MAX_IMAGE_PIXELS or np.inf
+    if most < image.width * image.height <= HALVED * most:
+        image.draft(None, (image.width // 2, image.height // 2))
+    return image
+
+
+def _page_numbers(image: Any) -> list[int]:
+    """Without a TIFF's previews. It stops counting once there are too many."""
+    from PIL import ExifTags, ImageSequence, UnidentifiedImageError
+
+    if image.format != "TIFF":
+        return [0, 1] if getattr(image, "is_animated", False) else [0]
+    kinds = [
+        page.tag_v2.get(ExifTags.Base.NewSubfileType, 0)
+        for page in islice(ImageSequence.Iterator(image), 2 * MOST_PAGES + 1)
+    ]
+    if not (numbers := [number for number, kind in enumerate(kinds) if not kind & 1]):
+        raise UnidentifiedImageError  # a camera's raw file, of which Pillow sees only the preview
+    return numbers
 
 
 def _read(source: str | os.PathLike[str], name: str) -> bytes:
@@ -80,10 +139,12 @@ def _read(source: str | os.PathLike[str], name: str) -> bytes:
     raise FileNotFoundError(f"{name}: there is no file {path!r:.200}")
 
 
-def _decoded(image: Any, name: str) -> Any:
+def _decoded(image: Any, name: str, page: int | None = None) -> Any:
     """Until here, only the header of a file has been read."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
+    if page is not None:
+        image.seek(page)
     width, height = image.size
     if width * height > (Image.MAX_IMAGE_PIXELS or np.inf):
         raise ValueError(f"{name} has {width}×{height} pixels, more than {Image.MAX_IMAGE_PIXELS:,}: scale it down")
@@ -91,12 +152,5 @@ def _decoded(image: Any, name: str) -> Any:
         raise ValueError(
             f"{name} has {width}×{height} pixels: one side may be {MOST_ELONGATED} times the other at most"
         )
-    try:
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I;16"):  # converting would clip all but the darkest greys to white
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:  # what is transparent is often black underneath, like the text on it
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
-    except (OSError, SyntaxError, ValueError) as error:
-        raise ValueError(f"{name} is damaged: {error}") from error
+    with _reading(name):
+        return as_shown(image)

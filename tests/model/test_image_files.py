@@ -12,7 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
+
+from kvpress_like.cli.documents import read_documents
+from kvpress_like.model.image_files import decode
 
 from .vision import picture, turn, vision_pipeline
 
@@ -72,6 +75,91 @@ def test_an_image_is_read_as_a_viewer_shows_it(pipe):
     deep = saved(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257))
     ink = saved(Image.merge("LA", [Image.new("L", grey.size), ImageOps.invert(grey)]))  # black on transparent
     assert [read(pipe, {"image": one}).equal(read(pipe, {"image": grey})) for one in (deep, ink)] == [True, True]
+
+
+RAMP = np.tile(np.arange(0, 256, 5, dtype=np.uint8), (8, 1))
+SHARES = RAMP / 255
+
+
+def unsigned(data):
+    """Pillow writes 32 bits only as signed."""
+    return data.replace(struct.pack("<HHIH", 339, 3, 1, 2), struct.pack("<HHIH", 339, 3, 1, 1))
+
+
+def in_grey(levels, dtype, kind="TIFF", **options):
+    return saved(Image.fromarray(levels.astype(dtype)), kind, **options)
+
+
+DEEP = {
+    "pgm": in_grey(SHARES * 65535, np.uint16, "PPM"),
+    "12_bits_in_16": in_grey(SHARES * 4095, np.uint16, "PNG"),
+    "big_endian": in_grey(SHARES * 65535, ">u2"),
+    "white_is_zero": in_grey((1 - SHARES) * 65535, np.uint16, tiffinfo={262: 0}),
+    "8_bits_in_32": in_grey(RAMP, np.int32),
+    "16_bits_in_32": in_grey(SHARES * 65535, np.int32),
+    "31_bits": in_grey(SHARES * (2**31 - 1), np.int32),
+    "32_bits": unsigned(saved(Image.fromarray((SHARES * (2**32 - 1)).astype(np.uint32).view(np.int32)), "TIFF")),
+    "signed": in_grey(SHARES * 2000 - 1000, np.int32),
+    "float": in_grey(SHARES, np.float32),
+    "float_to_255": in_grey(RAMP, np.float32),
+    "float_over_1": in_grey(SHARES * 1.2, np.float32),
+    "float_with_gaps": in_grey(np.where(RAMP, SHARES, np.nan), np.float32),
+    "jpeg_2000": in_grey(SHARES * 65535, np.uint16, "JPEG2000"),
+}
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_deep_grey_keeps_its_shades(name):
+    assert np.abs(np.asarray(decode(DEEP[name], name)) - RAMP[..., None].astype(int)).max() <= 1
+
+
+def test_a_dim_image_stays_dim():
+    for data in (in_grey(SHARES * 65535 / 5, np.uint16), in_grey(SHARES / 5, np.float32)):
+        assert np.asarray(decode(data, "dim")).max() == 51
+
+
+def test_colours_are_those_that_a_viewer_shows():
+    red, srgb = Image.new("RGB", (8, 8), (200, 30, 30)), ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB"))
+    swapped = srgb.tobytes().replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+    blue, clear = Image.new("RGB", (8, 8), (30, 30, 200)), Image.new("P", (8, 8))
+    files = [
+        (saved(red.convert("CMYK"), "JPEG"), red),
+        (saved(red.convert("CMYK"), "TIFF"), red),
+        (saved(red.convert("LAB"), "TIFF"), red),
+        (saved(red, "MPO", save_all=True, append_images=[blue]), red),
+        (saved(blue, icc_profile=swapped), red),
+        (saved(blue.convert("RGBA"), icc_profile=swapped), red),
+        (saved(red, icc_profile=b"broken"), red),
+        (saved(red, "JPEG", exif=b"Exif\0\0broken"), red),
+        (saved(clear, "GIF", transparency=0), Image.new("RGB", (8, 8), "white")),
+        (in_grey(np.zeros((8, 8)), np.uint16, "PNG", transparency=0), Image.new("RGB", (8, 8), "white")),
+    ]
+    errors = [np.abs(np.asarray(decode(data, "it"), int) - np.asarray(shown)).max() for data, shown in files]
+    assert max(errors) <= 3, errors
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF", "WEBP"])
+def test_a_photo_is_turned_once(kind):
+    exif, upright = Image.Exif(), Image.fromarray(RAMP)
+    exif[ExifTags.Base.Orientation] = 8
+    found = decode(saved(upright.transpose(Image.Transpose.ROTATE_270), kind, exif=exif, quality=100), kind)
+    assert np.abs(np.asarray(found)[..., 0] - RAMP.astype(int)).max() <= 3
+
+
+def test_a_very_large_photo_is_halved_and_a_fax_is_stretched(monkeypatch):
+    assert decode(saved(Image.new("1", (40, 20)), "TIFF", dpi=(200, 100), compression="group4"), "fax").size == (40, 40)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    assert decode(saved(Image.new("RGB", (60, 40)), "JPEG"), "photo").size == (30, 20)
+    with pytest.raises(ValueError, match="600×400 pixels, more than"):
+        decode(saved(Image.new("RGB", (600, 400)), "JPEG"), "photo")
+
+
+def test_the_commands_read_each_page_of_a_scan_and_no_preview(tmp_path):
+    preview, second = PAGE.resize((4, 4)), Image.fromarray(RAMP.astype(np.uint16) * 257)
+    preview.encoderinfo = {"tiffinfo": {254: 1}}
+    PAGE.save(tmp_path / "scan.tif", save_all=True, append_images=[preview, second])
+    found = [decode(part["image"], "page").tobytes() for part in read_documents([tmp_path / "scan.tif"]).text]
+    assert found == [PAGE.tobytes(), Image.fromarray(RAMP).convert("RGB").tobytes()]
 
 
 def claiming(width, height):
