@@ -18,6 +18,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from kvpress_like.text_files import is_blank, read_utf8
+
 from ..extras import require
 from .sample import DEFAULT_MAX_NEW_TOKENS, Kind, Sample, references
 
@@ -32,14 +34,17 @@ _QUOTED = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
 def read_text(path: Path) -> str:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            return file.read()
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8.") from error
+        with opener(path, "rb") as file:
+            if file.peek(5).startswith(b"%PDF-"):
+                raise ValueError(f"{path} is a PDF: save its text as plain text in UTF-8.")
+            text = read_utf8(file, path)
     except EOFError as error:
         raise ValueError(f"{path} is cut short.") from error
     except (zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path} is damaged, or is not a gzip file ({error}).") from error
+    if is_blank(text):
+        raise ValueError(f"{path} is empty or blank: it has no rows and no text.")
+    return text
 
 
 def _column(name: str, known: Collection[str] = _KNOWN) -> str:

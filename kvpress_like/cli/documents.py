@@ -1,18 +1,23 @@
 """The files that `ask`, `compress` and `chat` are given: texts, PDFs, folders of them, images, and saved contexts."""
 
-import logging
+import io
+import sys
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ..files import check_destination, check_replaceable
-from .common import read_text
+from ..text_files import is_blank, read_utf8
 
 SAVED = ".safetensors"
-IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+IMAGES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"}
+IMAGES |= {".pbm", ".pgm", ".ppm", ".pnm", ".pfm", ".heic", ".heif"}  # the last two are refused as images
+PIPED_PDF = 2**28  # bytes. A PDF is read from its end, so one from a pipe is held whole
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Documents:
 def read_documents(paths: Sequence[Path], images: Sequence[Path] = ()) -> Documents:
     """A file that is named like an image counts as one of the `images`, which come before the text."""
     named = [path for path in paths if path.suffix.lower() in IMAGES and not path.is_dir()]
-    parts = [image_part(path) for path in (*named, *images)]
+    parts = [part for path in (*named, *images) for part in image_parts(path)]
     rest = _texts_and_contexts([path for path in paths if path not in named])
     if not parts:
         return rest
@@ -54,16 +59,28 @@ def image_part(file: Path) -> dict[str, Any]:
     return {"type": "image", "image": data}
 
 
+def image_parts(file: Path) -> list[dict[str, Any]]:
+    """The parts of a message that show this file, one for each page of a scan. They are checked at once."""
+    from ..model.image_files import fetch, pages
+
+    return [{"type": "image", "image": page} for page in pages(fetch(file, str(file)), str(file))]
+
+
 def _texts_and_contexts(paths: Sequence[Path]) -> Documents:
     found = dict[Path, tuple[Path, Any]]()  # a file that is named twice is read once
-    for path in paths:
+    for path in dict.fromkeys(paths):
         for file, document in _folder(path) if path.is_dir() else [(path, _read(path))]:
             found.setdefault(file.resolve(), (file, document))
     texts = {file: document for file, document in found.values() if isinstance(document, str)}
     saved = [document for _, document in found.values() if not isinstance(document, str)]
     if len(found) == 1 or not texts:
         return Documents(next(iter(texts.values()), None), saved)
-    return Documents("".join(f"# {file.name}\n\n{text.strip()}\n\n" for file, text in texts.items()), saved)
+    namesakes = Counter(file.name for file in texts)
+    whole = "".join(
+        f"# {file.as_posix() if namesakes[file.name] > 1 else file.name}\n\n{text.strip()}\n\n"
+        for file, text in texts.items()
+    )
+    return Documents(whole.encode(errors="replace").decode(), saved)  # a file's name may be no Unicode
 
 
 def check_output(path: Path) -> None:
@@ -72,57 +89,73 @@ def check_output(path: Path) -> None:
     check_replaceable(path, "a saved context", _holds_a_context)
 
 
-def _folder(folder: Path) -> Iterator[tuple[Path, Any]]:
-    """Its documents at any depth, in order of name. A context that was saved beside its text does not count twice."""
-    files = sorted(one for one in folder.rglob("*") if one.is_file())
-    n_read, skipped = 0, []
-    for file in files:
-        hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-        if hidden or (file.suffix == SAVED and file.with_suffix("").exists()):
-            continue
-        try:
-            yield file, _read(file)
-            n_read += 1
-        except ValueError as error:
-            skipped.append(str(error))
-    for reason in skipped:
-        warnings.warn(f"left out: {reason}", stacklevel=2)
-    if not n_read:
+def _folder(folder: Path) -> list[tuple[Path, Any]]:
+    if not (documents := list(_walk(folder, {folder.resolve()}))):
         raise ValueError(f"the folder {folder} holds no text, PDF or saved context")
+    return documents
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, Any]]:
+    """Its documents at any depth, in order of name. Whatever else it holds is named in a warning."""
+    for path in sorted(folder.iterdir()):
+        try:
+            if reason := _left_out(path, seen):
+                raise ValueError(f"{path} {reason}")
+            if path.is_dir():
+                seen.add(path.resolve())
+                yield from _walk(path, seen)
+            else:
+                yield path, _read(path)
+        except (ValueError, OSError) as error:
+            warnings.warn(f"left out: {error}", stacklevel=2)
+
+
+def _left_out(path: Path, seen: set[Path]) -> str | None:
+    """Why an entry of a folder is not opened."""
+    if path.name.startswith("."):
+        return "is hidden: give it by name to read it"
+    if path.is_dir():
+        circles = path.is_symlink() and any(one.is_relative_to(path.resolve()) for one in seen)
+        return "is a link to a folder that is read already, or to one above it" if circles else None
+    if not path.is_file():
+        return "is a pipe, a socket or a device" if path.exists() else "is a broken link"
+    if path.suffix.lower() in IMAGES:
+        return "is not UTF-8 text but an image: give it by name to read it"
+    if path.suffix == SAVED and path.with_suffix("").exists():
+        return f"would count {path.stem} twice"
+    return None
 
 
 def _read(file: Path) -> Any:
-    if file.suffix.lower() == ".pdf":
-        return _pdf_text(file)
-    if not (_is_saved(file) or file.suffix == SAVED):
-        return read_text(file)
+    """A text or a saved context, told by its first bytes. It is opened once, since it may be a pipe."""
+    if str(file) == "-":
+        return _text(sys.stdin.buffer, "standard input")
+    with file.open("rb") as stream:
+        # A saved context begins with its header's length in eight bytes, and then the header's JSON.
+        if file.suffix != SAVED and not (file.is_file() and stream.peek()[4:10] == b'\0\0\0\0{"'):
+            return _text(stream, str(file))
     from ..kv.context import CompressedContext
 
     return CompressedContext.load(file)
 
 
-def _pdf_text(file: Path) -> str:
-    try:
-        from pypdf import PdfReader
-        from pypdf.errors import PyPdfError
-    except ImportError:
-        raise ImportError(f"reading {file} needs pypdf: pip install 'kvpress-like[pdf]'") from None
-    logging.getLogger("pypdf").setLevel(logging.ERROR)  # it reports each flaw that it repairs
-    try:
-        text = "\n\n".join(page.extract_text() for page in PdfReader(file).pages)
-    except (PyPdfError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"{file} is not a PDF that can be read: {error}") from error
-    if not text.strip():
-        raise ValueError(f"{file} has no text: if its pages are scans, run it through OCR first")
-    return text.encode(errors="replace").decode()
+def _text(stream: Any, name: str) -> str:
+    stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
+    if stream.peek(1) and (stream.peek(5).startswith(b"%PDF-") or name.lower().endswith(".pdf")):
+        if not find_spec("pypdfium2"):
+            raise ImportError(f"reading {name} needs pypdfium2: pip install 'kvpress-like[pdf]'")
+        from .pdf import read_pdf
+
+        return read_pdf(stream if stream.seekable() else _held(stream, name), name)
+    if is_blank(text := read_utf8(stream, name)):
+        raise ValueError(f"{name} is empty or blank: it has no text")
+    return text
 
 
-def _is_saved(file: Path) -> bool:
-    """A saved context begins with its header's length in eight bytes, and then the header's JSON."""
-    if not file.is_file():
-        return False
-    with file.open("rb") as stream:
-        return stream.read(10)[4:] == b'\0\0\0\0{"'
+def _held(pipe: Any, name: str) -> io.BytesIO:
+    if len(data := pipe.read(PIPED_PDF + 1)) > PIPED_PDF:
+        raise ValueError(f"{name} is a PDF of over {PIPED_PDF // 2**20} MiB: give it as a file")
+    return io.BytesIO(data)
 
 
 def _holds_a_context(file: Path) -> bool:

@@ -44,18 +44,91 @@ def test_a_folder_is_its_documents_under_their_names(tmp_path):
     write_pdf(tmp_path / "inner/Report.PDF", "One.", "Two.")
     for name, content in {"a.txt": b"First.\r\n", "inner/.git/HEAD": b"x", "logo.png": b"\x89PNG"}.items():
         (tmp_path / name).write_bytes(content)
-    with pytest.warns(UserWarning, match="left out: .*logo.png is not UTF-8"):
+    with pytest.warns(UserWarning, match="left out: .*(logo.png is not UTF-8|git is hidden)"):
         documents = read_documents([tmp_path, tmp_path / "a.txt"])
     assert documents.text == "# a.txt\n\nFirst.\n\n# Report.PDF\n\nOne.\n\nTwo.\n\n"
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [("scan.pdf", "has no text"), ("torn.pdf", "not a PDF that"), ("empty", "holds no text")]
-)
+def test_all_else_in_a_folder_is_named_with_its_reason(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("notes/.cache", "notes/shut", "elsewhere"):
+        Path(folder).mkdir(parents=True)
+    files = {"a.txt": b"Here.", "../elsewhere/a.txt": b"There.", ".env": b"KEY=1", "blank.md": b" \n", "shut.txt": b"x"}
+    files |= {"wide.txt": "Hi".encode("utf-16-le"), "old.txt": b"caf\xe9", "plan.docx": b"PK\3\4\x14\0"}
+    for name, content in (files | {"a.txt.safetensors": b"", "scan.pgm": b"P2 1 1 9 0"}).items():
+        Path("notes", name).write_bytes(content)
+    for name, target in {"linked": "../elsewhere", "loop": ".", "up": "..", "gone": "nowhere", "self": "self"}.items():
+        Path("notes", name).symlink_to(target)
+    os.mkfifo("notes/pipe")
+
+    def guarded(method):  # permissions would not stop root
+        def call(path, *args):
+            if path.stem == "shut":
+                raise PermissionError(f"{path} is not ours")
+            return method(path, *args)
+
+        return call
+
+    for name in ("open", "iterdir"):
+        monkeypatch.setattr(Path, name, guarded(getattr(Path, name)))
+    with pytest.warns(UserWarning, match="left out") as caught:
+        assert read_documents([Path("notes")]).text == "# notes/a.txt\n\nHere.\n\n# notes/linked/a.txt\n\nThere.\n\n"
+    reasons = dict(str(one.message).removeprefix("left out: notes/").split(" ", 1) for one in caught)
+    expected = {
+        "hidden": {".cache", ".env"},
+        "twice": {"a.txt.safetensors"},
+        "blank": {"blank.md"},
+        "broken link": {"gone", "self"},
+        "link to a folder": {"loop", "up"},
+        "save it as": {"old.txt", "plan.docx", "wide.txt"},
+        "pipe": {"pipe"},
+        "an image": {"scan.pgm"},
+        "not ours": {"shut", "shut.txt"},
+    }
+    assert {words: {name for name in reasons if words in reasons[name]} for words in expected} == expected
+
+
+class Endless(io.RawIOBase):
+    def __init__(self, byte):
+        self.byte, self.n_read = byte, 0
+
+    def readable(self):
+        return True
+
+    def readinto(self, buffer):
+        self.n_read += len(buffer)
+        assert self.n_read < 2**22
+        buffer[:] = self.byte * len(buffer)
+        return len(buffer)
+
+
+@pytest.mark.parametrize("byte", [b"\0", b"\xff"])
+def test_a_binary_is_refused_by_its_start(monkeypatch, byte):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(Endless(byte))))
+    with pytest.raises(ValueError, match="standard input is not UTF-8 text"):
+        read_documents([Path("-")])
+
+
+def test_a_pipe_that_is_named_is_read_whole():
+    source, sink = os.pipe()
+    os.write(sink, b"From a pipe.")
+    os.close(sink)
+    assert read_documents([Path(f"/dev/fd/{source}")]).text == "From a pipe."
+    os.close(source)
+
+
+NOTHING = {"scan.pdf": "has no text", "torn.pdf": "not a PDF that", "empty": "holds no text"}
+NOTHING |= dict.fromkeys(("export.txt", "export.pdf", "blank.txt"), "is empty or blank")
+
+
+@pytest.mark.parametrize(("name", "message"), NOTHING.items())
 def test_a_document_with_nothing_to_read_is_named(command, name, message):
     write_pdf("scan.pdf", " ")
     Path("torn.pdf").write_bytes(Path("scan.pdf").read_bytes()[:200])
     Path("empty").mkdir()
+    Path("export.txt").touch()
+    Path("export.pdf").touch()
+    Path("blank.txt").write_text("\r\n \u200b\xa0\f\x1a", encoding="utf-8-sig")
     code, _, err = command(f"ask doc.txt {name} --model nowhere --question Who?")
     assert (code, name in err, message in err) == (1, True, True)
 

@@ -156,3 +156,20 @@ def test_an_impossible_length_is_refused_before_any_sample(
     with pytest.raises(ValueError, match=cause):
         config = make_config(output_dir=tmp_path, model=None if loaded else model_folder, **settings)
         runner.run(config, pipe if loaded else None)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv", "a.md.gz"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\xef\xbb\xbf \r\n", "is empty or blank"),
+        (b"%PDF-1.4\n", "is a PDF"),
+        ("context".encode("utf-16-le"), "is not UTF-8"),
+        (b"a" * 2**20 + b"\0", "is not UTF-8"),
+    ],
+    ids=["blank", "pdf", "wide", "binary"],
+)
+def test_a_file_with_no_text_is_refused_by_name(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    with pytest.raises(ValueError, match=f"{name} {message}"):
+        samples(tmp_path / name)
