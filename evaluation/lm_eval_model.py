@@ -1,5 +1,6 @@
 """A model for lm-evaluation-harness, in which every context is compressed before anything is scored or written."""
 
+import hashlib
 import random
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -8,17 +9,18 @@ from typing import Any
 
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text, resolve_max_length
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
 from kvpress_like.answers import Answers
-from kvpress_like.checks import check_int
+from kvpress_like.checks import check_int, check_type
 from kvpress_like.compress.options import PrefillOptions, check_variant
 from kvpress_like.engine import DEFAULT_ROWS
 from kvpress_like.generate.cache import RowCeiling
 from kvpress_like.generate.options import SAMPLING, Options
 from kvpress_like.loading import load_pipeline
+from kvpress_like.model.codec import added_tokens
 from kvpress_like.model.prompts import ContextPrompt
 from kvpress_like.press import Needs
 from kvpress_like.request import Inquiry, plan_inquiry
@@ -26,6 +28,7 @@ from kvpress_like.scoring import score_ids
 from kvpress_like.source import Source
 from kvpress_like.variants import chosen_variant
 
+from ..presses.identity import press_identity
 from ..presses.own import build_press
 
 NAME = "kvpress-like"
@@ -38,7 +41,8 @@ class KVPressLM(TemplateLM):
     """Tokenizes as lm-eval's `hf` model does. A context's last token is read after the press, with the continuation.
 
     `pretrained` is a model's name or folder, or a loaded pipeline. `press` is a press, or its name, which takes
-    `ratio` and `press_options`. Further keywords go to `from_pretrained`.
+    `ratio` and `press_options`. The three options for thinking are the `hf` model's. Further
+    keywords go to `from_pretrained`.
     """
 
     def __init__(
@@ -56,9 +60,23 @@ class KVPressLM(TemplateLM):
         batch_size: int | str = "auto",
         max_batch_size: int | None = None,
         device: str | None = None,
+        enable_thinking: bool | None = None,
+        think_end_token: str | int | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
         **loading: Any,
     ) -> None:
         super().__init__()
+        check_type("enable_thinking", enable_thinking, bool | None, "True or False")
+        check_type("think_end_token", think_end_token, str | int | None, "a string or a token id")
+        check_type("chat_template_args", chat_template_args, Mapping | None, "a dict")
+        if enable_thinking and think_end_token is None:
+            raise ValueError(
+                "enable_thinking=True needs think_end_token, such as '</think>', or the reasoning is graded"
+            )
+        is_id = isinstance(think_end_token, str) and think_end_token.isdecimal()
+        self.enable_thinking, self.think_end_token = enable_thinking, int(think_end_token) if is_id else think_end_token  # type: ignore[arg-type]
+        switch = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self.chat_template_args = {**(chat_template_args or {}), **switch}
         if isinstance(press, str):
             press = build_press(press, ratio, **press_options or {})
         elif ratio is not None or press_options:
@@ -80,6 +98,29 @@ class KVPressLM(TemplateLM):
         longest = resolve_max_length(pretrained.model.config, self.tokenizer) if max_length is None else max_length
         self.max_length = check_int("max_length", longest, 2)
 
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        """lm-eval's cache goes by the request alone, so each setup gets a table of its own in that database."""
+        super().set_cache_hook(cache_hook)
+        if (responses := cache_hook.dbdict) is not None:
+            table = f"{NAME}-{self._setup()}"
+            responses.conn.execute(f'CREATE TABLE IF NOT EXISTS "{table}" (key TEXT PRIMARY KEY, value BLOB)')
+            responses.tablename = table
+
+    def _refresh(self) -> None:
+        """Follow a change to the model, in the cache too."""
+        self.engine.refresh()
+        self.set_cache_hook(self.cache_hook)
+
+    def _setup(self) -> str:
+        """A digest of all that decides a response, beside the request."""
+        engine, variant = self.engine, self.variant
+        engine.refresh()
+        tokenizer = sorted(self.tokenizer.get_vocab().items()), self.tok_encode("A b"), self.prefix_token_id
+        model = engine.identity.digest, tokenizer, sorted(engine.options({}).eos_token_id)
+        size = variant.budget, variant.max_cache_bytes, variant.bits, variant.chosen, self.reading.chunk_size
+        known = model, press_identity(variant.press), size, self.max_length, self.think_end_token
+        return hashlib.sha256(repr(known).encode()).hexdigest()[:32]
+
     @property
     def eot_token_id(self) -> int:
         return self.tokenizer.eos_token_id
@@ -94,7 +135,7 @@ class KVPressLM(TemplateLM):
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
-        return self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending)
+        return self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending, **self.chat_template_args)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
@@ -119,6 +160,9 @@ class KVPressLM(TemplateLM):
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[tuple[str, str], Ids, Ids]], disable_tqdm: bool = False, **_: Any
     ) -> list[tuple[float, bool]]:
+        if self.enable_thinking:
+            raise ValueError("enable_thinking=True is for generative tasks: a log-likelihood leaves no room to think")
+        self._refresh()
         groups, results = defaultdict(list), {}
         for number, (_texts, context, continuation) in enumerate(requests):
             if (room := self.max_length + 1 - len(continuation)) < 1:
@@ -149,6 +193,7 @@ class KVPressLM(TemplateLM):
         return total
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        self._refresh()
         results = []
         for (text,) in tqdm([request.args for request in requests], "Texts", disable=disable_tqdm):
             windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1)
@@ -163,11 +208,29 @@ class KVPressLM(TemplateLM):
             raise ValueError(f"max_gen_toks is {budget}, which leaves no room for a prompt in {self.max_length} tokens")
         if not given["do_sample"]:  # As in Transformers, these then mean nothing.
             given = {name: value for name, value in given.items() if name not in SAMPLING}
-        given |= {"max_new_tokens": budget, "stop_strings": [*filter(None, until)], "seed": random.getrandbits(32)}
+        stops = [*filter(None, until)] if self.think_end_token is None else []  # they must not end the reasoning
+        given |= {"max_new_tokens": budget, "stop_strings": stops, "seed": random.getrandbits(32)}
         context = self.tok_encode(text)[budget - self.max_length :] or [self.prefix_token_id]
         return self._inquiry(context, self.engine.options(given))
 
+    def _graded(self, result: Mapping[str, Any], settings: dict[str, Any]) -> str:
+        """The answer after the last `think_end_token`, up to a stop string."""
+        if (end := self.think_end_token) is None:
+            return result["answer"]
+        details = result["details"]
+        ids = details["token_ids"][: -1 if isinstance(details["stop"], int) else None]
+        if isinstance(end, int):
+            ids = ids[len(ids) - ids[::-1].index(end) :] if end in ids else ids
+        # A marker may be a special token, so those are dropped only after it has been found.
+        text = self.tokenizer.decode(ids, skip_special_tokens=False)
+        text = text if isinstance(end, int) else text.rpartition(end)[2]
+        flagged = (one.content for one in (added_tokens(self.tokenizer) or {}).values() if one.special)
+        for special in {*self.tokenizer.all_special_tokens, *flagged}:
+            text = text.replace(special, "")
+        return postprocess_generated_text(text.lstrip(), normalize_gen_kwargs(settings)["until"], None)
+
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        self._refresh()
         inquiries = [self._asked(*request.args) for request in requests]
         order, results = sorted(range(len(requests)), key=lambda number: requests[number].args[0]), {}
         # Requests with one context stay together, and share its prefill.
@@ -177,6 +240,6 @@ class KVPressLM(TemplateLM):
             answers = Answers(self.engine, [inquiries[number] for number in numbers], self.batch_size)
             deque(answers.run(), maxlen=0)
             for number in numbers:
-                results[number] = answers.result(inquiries[number])["answer"]
+                results[number] = self._graded(answers.result(inquiries[number]), requests[number].args[1])
                 self.cache_hook.add_partial("generate_until", requests[number].args, results[number])
         return [results[number] for number in range(len(requests))]

@@ -19,10 +19,10 @@ from .kv.context import CompressedContext
 from .model.content import Content, parse_content, with_text
 from .model.reasoning import REASONING
 from .request import CONTEXT, check_names, parse_rows, plan_inquiry
-from .source import Source, flag, parse_growth, parse_reading, parse_source, with_system_pinned
+from .source import OTHER_WEIGHTS, Source, flag, parse_growth, parse_reading, parse_source, with_system_pinned
 from .variants import merged
 
-TURN = decoding.NAMES | {"answer_prefix", "enable_thinking", "allow_special_tokens", "progress"}
+TURN = decoding.NAMES | {"answer_prefix", "enable_thinking", "allow_special_tokens", "progress", OTHER_WEIGHTS}
 
 
 class Chat:
@@ -67,8 +67,12 @@ class Chat:
         check_names(options, TURN, "a turn of a chat: give it to chat()")
         engine, before = self._engine(), self._context
         images, question = engine.prompts.split_turn(parse_content(question, "the question", engine.processor))
-        context, given = engine.adopt(before), merged(self._options, options) | {"question": question}
+        given = merged(self._options, options) | {"question": question}
+        context = engine.adopt(before, flag(given, OTHER_WEIGHTS))
         growth = engine.growth(self._variant, parse_reading(given))
+        if growth.ceiling is not None and growth.ceiling.room(context) < 0:  # the model is in a wider dtype now
+            growth.ceiling.check(context.n_tokens, answering=True, n_more=None)
+            context = growth.extended(context, room=growth.ceiling.tail(context.n_tokens))
         shown = _with_images(engine, growth, context, images[0]["content"], given) if images else None
         rows, _ = parse_rows(engine, context if shown is None else shown.prompt, given, options)
         context = context if shown is None else shown.make(engine)

@@ -37,6 +37,7 @@ from .model.prompts import ContextPrompt, Prompts
 from .model.runner import Runner, own_settings
 from .model.signature import signature
 from .model.trial import examine, verify_hooks
+from .model.turn_end import turn_ends
 from .namesakes import ours
 from .press import BasePress, Needs
 
@@ -71,6 +72,7 @@ class Engine:
             vocabulary = len(self.tokenizer), str(self.tokenizer.chat_template)
             if vocabulary != self._vocabulary:
                 self.prompts, self._vocabulary = Prompts(self.tokenizer, self.processor), vocabulary
+                self._turn_ends = turn_ends(self.prompts.template)
                 self.grammars = Grammars(self.prompts, self.runner.config.vocab_size)
 
     def _enter(self, again: bool) -> None:
@@ -98,13 +100,15 @@ class Engine:
 
     def options(self, given: Mapping[str, Any]) -> Options:
         sources = getattr(self.model, "generation_config", None), self.model.config, self.runner.config, self.tokenizer
-        eos = next((ids for one in sources if (ids := getattr(one, "eos_token_id", None)) is not None), ())
+        named = (ids for one in sources if (ids := getattr(one, "eos_token_id", None)) is not None)
+        eos = {
+            *self._turn_ends,
+            *(token for ids in named for token in torch.as_tensor(ids, device="cpu").view(-1).tolist()),
+        }
         size, given = self.runner.config.vocab_size, dict(given)
         if (schema := given.pop("json_schema", None)) is not None:
             given["grammar"] = self.grammars.compile(self.grammars.json(schema))
-        return Options.parse(
-            given, size, (one for one in torch.tensor(eos, device="cpu").view(-1).tolist() if 0 <= one < size)
-        )
+        return Options.parse(given, size, (token for token in eos if 0 <= token < size))
 
     def check(
         self, variant: Variant, options: PrefillOptions, n_tokens: int, base: CompressedContext | None = None
@@ -203,7 +207,7 @@ class Engine:
                     context, timing = next(made)
                     context = growth.within(context, options.room)
                     results.append((on_cache.fill(self.runner, context, options.cache), timing))
-        return [(_finished(context), timing) for context, timing in results]
+        return [(self._finished(context), timing) for context, timing in results]
 
     def growth(self, variant: Variant, options: PrefillOptions | None = None) -> Growth:
         """With its press ready for this model."""
@@ -227,11 +231,11 @@ class Engine:
         """The context with the prompt's tokens, if it has any, and pressed again. `context` is from `adopt`."""
         self.check(variant, options, context.n_tokens + len(prompt.token_ids), context)
         self._warn_of_longrope(context, context.next_position + len(prompt.token_ids))
-        grown = _finished(self.growth(variant, options).extended(context, prompt.token_ids, options.room))
+        grown = self._finished(self.growth(variant, options).extended(context, prompt.token_ids, options.room))
         return replace(grown, closing=prompt.closing, enable_thinking=prompt.enable_thinking, template=prompt.template)
 
-    def join(self, contexts: Sequence[CompressedContext]) -> CompressedContext:
-        contexts = list(map(self.adopt, contexts))
+    def join(self, contexts: Sequence[CompressedContext], allow_other_weights: bool = False) -> CompressedContext:
+        contexts = [self.adopt(context, allow_other_weights) for context in contexts]
         for context in contexts:
             self.check_growth(Variant(), context)
         runners = {self.backend.for_context(context).runner for context in contexts}
@@ -240,7 +244,7 @@ class Engine:
         runner = min(runners, key=lambda one: one.holds_latents)
         with for_presses(self.device):
             joined = join(runner, self.prompts, [held_by(runner, one) for one in contexts])
-        return replace(_finished(joined), model=self.identity)
+        return replace(self._finished(joined), model=self.identity)
 
     def can_cut(self, variant: Variant, options: PrefillOptions, n_tokens: int) -> bool:
         """Whether `rewound` will be able to keep the entries of such a context."""
@@ -260,21 +264,20 @@ class Engine:
         prompt = ContextPrompt(ids, context.closing, n_opening, context.enable_thinking, context.template)
         return self.compress(prompt, [way.variant], replace(way.options, n_pinned=pinned))[0][0]
 
-    def adopt(self, context: CompressedContext) -> CompressedContext:
-        """The context on this model's devices and in its dtype. One that another model made is refused."""
-        where = context.source or "this context"
-        if difference := context.model.difference(self.identity):
-            raise ValueError(
-                f"{where} was made by another model ({context.model.name}) than {self.identity.name}: {difference}"
-            )
-        if difference := context.model.adapter_difference(self.identity):
-            warnings.warn(
-                f"{where} was compressed under another adapter, so answers may be poor: {difference}", stacklevel=2
-            )
-        if context.source and not context.model.comparable(self.identity):
-            warnings.warn(f"{where} has format 1, which cannot tell quantised or offloaded models apart", stacklevel=2)
+    def adopt(self, context: CompressedContext, allow_other_weights: bool = False) -> CompressedContext:
+        """The context on this model's devices and in its dtype, as this model's. One that another made is refused."""
+        made, own, where = context.model, self.identity, context.source or "this context"
+        if not allow_other_weights and not (made.whole and made.digest == own.digest):
+            if difference := made.difference(own) or made.adapter_difference(own):
+                raise ValueError(
+                    f"{where} was made by another model ({made.name}) than {own.name}: {difference}. "
+                    f"Compress the text again, or pass allow_other_weights=True (--allow-other-weights)"
+                )
+            if context.source and not made.comparable(own):
+                message = f"{where} has format 1, which cannot tell quantised or offloaded models apart"
+                warnings.warn(message, stacklevel=2)
         on_cache.check_context(self.runner, context)
-        if context.on_cache or (context.model is self.identity and context.source is None):
+        if context.on_cache or made is own:
             return context
         if context not in self._adopted:
             self._adopted[context] = self._placed(context, self.backend.for_context(context).runner)
@@ -283,6 +286,11 @@ class Engine:
     def _placed(self, context: CompressedContext, runner: Runner) -> CompressedContext:
         foreign = f"{context.source or 'this context'} was made by another model ({context.model.name})"
         layers, full_lengths = {}, []
+        if context.layers.keys() - {spec.index for spec in runner.specs}:
+            raise ValueError(f"{foreign}: its layers differ")
+        image = getattr(self.model.config, "image_token_id", None)  # which may lie beyond it
+        if not all(0 <= token < runner.config.vocab_size for token in {*context.token_ids} - {image}):
+            raise ValueError(f"{foreign}: it has a token outside the vocabulary of {runner.config.vocab_size}")
         lengths = dict(zip(context.layers, context.full_lengths, strict=True))
         for i, spec in enumerate(runner.specs):
             if spec.index not in lengths and i not in runner.holding:
@@ -296,7 +304,7 @@ class Engine:
             raise ValueError(f"{foreign}: its state differs")
         if context.decode_press is not None:
             context.decode_press.post_init_from_model(self.model)
-        return replace(context, layers=layers, full_lengths=full_lengths, state=state)
+        return replace(context, layers=layers, full_lengths=full_lengths, state=state, model=self.identity)
 
     def row(
         self, context: CompressedContext, prompt: Sequence[int], options: Options, ceiling: RowCeiling | None = None
@@ -331,12 +339,13 @@ class Engine:
             parts[i].append(found)
         return [torch.cat(one) if one else torch.empty(0, self.runner.config.vocab_size) for one in parts]
 
-
-def _finished(context: CompressedContext) -> CompressedContext:
-    _check_finite(context)
-    if context.bits is not None:  # its small codes lie among the holes that the wide entries have left
-        release_freed_memory()
-    return context
+    def _finished(self, context: CompressedContext) -> CompressedContext:
+        _check_finite(context)
+        if not context.on_cache and adopt_state(context.state, self.runner.mixers) is None:
+            raise ValueError("the press has left a recurrent state of other shapes than the model's")
+        if context.bits is not None:  # its small codes lie among the holes that the wide entries have left
+            release_freed_memory()
+        return context
 
 
 def _check_finite(context: CompressedContext) -> None:

@@ -1,5 +1,7 @@
 """`pipeline("kv-press-text-generation")`."""
 
+import copy
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from operator import is_not
 from typing import Any
@@ -22,7 +24,7 @@ from .namesakes import ours
 from .registration import TASK
 from .request import Inquiry, check_names, parse_job
 from .scoring import score
-from .source import Source, is_chat, parse_growth, parse_source
+from .source import OTHER_WEIGHTS, Source, flag, is_chat, parse_growth, parse_source
 from .variants import chosen_variant, for_text, merged
 
 
@@ -107,12 +109,16 @@ class KVPressTextGenerationPipeline(Pipeline):
         check_type("the text", text, list if isinstance(text, list) else str, "a string, or a list of parts")
         return parse_growth(engine := self._refresh(), context, text, self._defaults, options).make(engine)
 
-    def join(self, contexts: Iterable[CompressedContext]) -> CompressedContext:
-        """One context from documents that were compressed apart. The model reads nothing."""
+    def join(self, contexts: Iterable[CompressedContext], **options: Any) -> CompressedContext:
+        """One context from documents that were compressed apart. The model reads nothing.
+
+        Its one option is `allow_other_weights`.
+        """
+        check_names(options, frozenset({OTHER_WEIGHTS}), "joining")
         contexts = list(contexts) if isinstance(contexts, Iterable) and not isinstance(contexts, str) else [None]
         if not contexts or not all(isinstance(one, CompressedContext) for one in contexts):
             raise TypeError("join takes a list of one or more CompressedContexts, each from compress()")
-        return self._refresh().join(contexts)
+        return self._refresh().join(contexts, flag(self._defaults | options, OTHER_WEIGHTS))
 
     def chat(self, context: str | Messages | CompressedContext | None = None, **options: Any) -> Chat:
         """Start a conversation from nothing, a text, messages or a context.
@@ -150,6 +156,19 @@ class KVPressTextGenerationPipeline(Pipeline):
             outcomes = self.engine.compress(source.prompt, own, source.reading, timed=True)
             results.update(zip(group, outcomes, strict=True))
         return [results[i] for i in range(len(variants))]
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """Write the model, its tokenizer and its processor. The folder holds no code, nor the pipeline's defaults."""
+        os.makedirs(save_directory, exist_ok=True)
+        self.model.save_pretrained(save_directory, **options)
+        template = self._refresh().prompts.template
+        if self.processor is not None:
+            self.processor.save_pretrained(save_directory, **options)
+        # Both write their chat template to one file, which is to have the one in use.
+        tokenizer = copy.copy(self.tokenizer)
+        if template.for_parts:
+            tokenizer.chat_template = template.for_parts
+        tokenizer.save_pretrained(save_directory, **options)
 
     @property
     def backend(self) -> BackendStatus:

@@ -16,11 +16,11 @@ from .kv.context import CompressedContext
 from .model.prompts import Context, Messages, chat_images
 from .namesakes import ours
 from .press import Needs
-from .source import Source, flag, is_chat, parse_messages, parse_reading, parse_source
+from .source import OTHER_WEIGHTS, Source, flag, is_chat, parse_growth, parse_messages, parse_reading, parse_source
 from .variants import merged, remembered_variant
 
 PREFILL = frozenset({"press", "budget", "bits", "prefill_chunk_size", "max_context_length", "cache"})
-CONTEXT = PREFILL | {"max_cache_bytes", "enable_thinking", "allow_special_tokens", "seed", "progress"}
+CONTEXT = PREFILL | {"max_cache_bytes", "enable_thinking", "allow_special_tokens", "seed", "progress"} | {OTHER_WEIGHTS}
 CALL = CONTEXT | decoding.NAMES | {"question", "questions", "answer_prefix"}
 
 Rows = list[tuple[list[int], Options]]
@@ -71,9 +71,12 @@ def open_context(
         source = parse_source(engine, context, given)
         variant, reading = source.variant, source.reading
     elif (size := given.get("max_cache_bytes")) is None:
-        return _ready(engine, context, explicit), None
+        return _within_its_ceiling(engine, context, _ready(engine, context, given, explicit), given), None
     else:
-        source, reading = _ready(engine, context, {**explicit, "press": None}), parse_reading({**given, "cache": None})
+        source, reading = (
+            _ready(engine, context, given, {**explicit, "press": None}),
+            parse_reading({**given, "cache": None}),
+        )
         variant = remembered_variant(engine.runner, source, defaults, {**explicit, "max_cache_bytes": size})
         engine.check(variant, reading, source.n_tokens, source)
     if variant.max_cache_bytes is None:
@@ -177,18 +180,30 @@ def _options(engine: Engine, given: Mapping[str, Any], count: int) -> list[Optio
     return [engine.options(own | {"max_new_tokens": budget}) for budget in budgets]
 
 
-def _ready(engine: Engine, context: CompressedContext, explicit: Mapping[str, Any]) -> CompressedContext:
+def _ready(
+    engine: Engine, context: CompressedContext, given: Mapping[str, Any], explicit: Mapping[str, Any]
+) -> CompressedContext:
     """A context that is compressed already. The pipeline's defaults for a prefill do not apply to it."""
     for name in sorted(PREFILL - {"press"}):
         if explicit.get(name) is not None:
             raise ValueError(f"{name} cannot apply to a context that is already compressed: give it to compress()")
-    context, press = engine.adopt(context), explicit.get("press")
+    context, press = engine.adopt(context, flag(given, OTHER_WEIGHTS)), explicit.get("press")
     if press is None or press == context.decode_press:
         return context
     engine.check(Variant(press), PrefillOptions(), 0)
     if ours(press).needs & (Needs.LAYERS | Needs.CONTEXT | Needs.HOOK) or context.decode_press or context.on_cache:
         raise ValueError("press cannot apply to a context that is already compressed: give it to compress()")
     return engine.under(context, press)
+
+
+def _within_its_ceiling(
+    engine: Engine, made: CompressedContext, ready: CompressedContext, given: Mapping[str, Any]
+) -> CompressedContext:
+    """Pressed again if this model's wider dtype has taken it past the `max_cache_bytes` that it was made with."""
+    size = made.recipe and made.recipe.max_cache_bytes
+    if not size or ready.nbytes <= max(size, made.nbytes):
+        return ready
+    return parse_growth(engine, ready, None, {}, {name: given.get(name) for name in ("seed", "progress")}).make(engine)
 
 
 def _split_chat(engine: Engine, messages: Messages, given: Mapping[str, Any]) -> tuple[Messages, dict[str, str]]:

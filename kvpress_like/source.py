@@ -20,6 +20,7 @@ from .namesakes import ours
 from .variants import chosen_variant, for_text, remembered_variant
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+OTHER_WEIGHTS = "allow_other_weights"
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +88,8 @@ def parse_growth(
         if explicit.get(name) is not None:
             raise ValueError(f"{name} cannot apply to a context that is already compressed")
     text = None if text is None else parse_content(text, "the text", engine.processor)
-    base, given, prompts = engine.adopt(context), {**defaults, **explicit, "cache": None}, engine.prompts
+    given, prompts = {**defaults, **explicit, "cache": None}, engine.prompts
+    base = engine.adopt(context, flag(given, OTHER_WEIGHTS))
     variant, reading = remembered_variant(engine.runner, base, defaults, explicit), parse_reading(given)
     switched = explicit.get("enable_thinking") is not None and flag(explicit, "enable_thinking") != base.enable_thinking
     limit, most = _length_limit(given) if text else None, capacity(engine, variant, reading, base)
@@ -141,6 +143,7 @@ def parse_reading(given: Mapping[str, Any]) -> PrefillOptions:
     seed = given.get("seed")
     seed = seed if seed is None else check_int("seed", seed, None)
     reading = PrefillOptions(given.get("prefill_chunk_size"), seed, given.get("cache"), given.get("progress"))
+    flag(given, OTHER_WEIGHTS)
     if reading.progress is not None and not callable(reading.progress):
         raise TypeError("progress must be a callable that takes (stage, done, total)")
     return reading

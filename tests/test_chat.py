@@ -176,3 +176,18 @@ def test_turns_extensions_saves_and_long_answers_keep_the_ceiling(pipe, seed, tm
             assert chat.context.nbytes <= ceiling
             assert (chat.messages, chat.context.token_ids) == (twin.messages, twin.context.token_ids)
     assert ceiling / 2 < max(held) <= ceiling
+
+
+@pytest.mark.parametrize("press", [kv.SnapKVPress(), None])
+def test_a_ceiling_holds_when_the_model_gets_a_wider_dtype(press, tmp_path):
+    pipe, size = tiny_pipeline(max_new_tokens=2), 60 * TOKEN
+    options = {"press": press, "max_cache_bytes": size, "bits": None}
+    chat = pipe.chat(TEXT, **options)
+    chat.ask("Who?")
+    pipe.compress(TEXT, **options).save(tmp_path / "saved")
+    pipe.model.double()
+    saved = kv.CompressedContext.load(tmp_path / "saved")
+    assert pipe(saved)["compression"]["cache_bytes"] <= size
+    for result in (chat.ask("Why?"), pipe(saved, max_cache_bytes=size)):
+        assert result["compression"]["cache_bytes"] <= result["details"]["peak_cache_bytes"] <= size
+    assert max(chat.context.nbytes, pipe.extend(saved, "More.").nbytes) <= size

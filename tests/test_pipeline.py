@@ -11,6 +11,7 @@ from kvpress_like.backends.cpu import llama
 from kvpress_like.generate import batch
 from kvpress_like.model import tuning
 
+from .model.vision import picture, turn, vision_pipeline
 from .tiny import EOS, QUESTIONS, TEXT, generated, prompt_ids, tiny_model, tiny_pipeline, tiny_tokenizer
 
 
@@ -85,16 +86,32 @@ def test_an_immediate_eos_costs_one_forward_call():
     assert (out["answer"], out["details"]["finish_reason"], len(calls)) == ("", "eos", 1)
 
 
-def test_the_default_eos_is_the_generation_configs_then_the_models_then_the_tokenizers():
-    pipe = tiny_pipeline(tiny_model(eos_token_id=7))
+def test_a_turn_ends_at_any_of_the_models_eos_tokens():
+    tokenizer = tiny_tokenizer()
+    tokenizer.eos_token = "<|endoftext|>"  # the template ends a turn with another
+    pipe = tiny_pipeline(tiny_model(eos_token_id=7), tokenizer)
     pipe.model.generation_config.eos_token_id = [5, 6]
-    assert pipe.engine.options({}).eos_token_id == {5, 6}
-    pipe.model.generation_config.eos_token_id = None
-    assert pipe.engine.options({}).eos_token_id == {7}
-    pipe.model.config.eos_token_id = None
-    assert pipe.engine.options({}).eos_token_id == {EOS}
-    pipe.tokenizer.eos_token = None
-    assert pipe.engine.options({}).eos_token_id == set()
+
+    def reason(token, **options):
+        return pipe("x", max_new_tokens=2, logit_bias={token: 100}, **options)["details"]["finish_reason"]
+
+    assert [reason(token) for token in (0, EOS, 5, 6, 7)] == ["eos"] * 5
+    assert [reason(1), reason(EOS, eos_token_id=5), reason(8, eos_token_id=8)] == ["length", "length", "eos"]
+
+
+def test_a_saved_pipeline_gives_the_same_answer_and_holds_no_code(pipe, tmp_path):
+    pipe.save_pretrained(tmp_path / "new")
+    assert not list(tmp_path.rglob("*.py")) and "custom_pipelines" not in (tmp_path / "new/config.json").read_text()
+    loaded, context = transformers.pipeline(kv.TASK, model=str(tmp_path / "new"), device="cpu"), pipe.compress(TEXT)
+    assert tokens(loaded(context, "Who?", max_new_tokens=4)) == tokens(pipe(TEXT, "Who?", max_new_tokens=4))
+
+
+def test_a_saved_vision_pipeline_keeps_its_processor_and_template(tmp_path):
+    pipe, messages = vision_pipeline("llava"), [turn(picture(), "What is it?")]
+    pipe.save_pretrained(tmp_path)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path)
+    loaded = transformers.pipeline(kv.TASK, model=model, tokenizer=str(tmp_path), device="cpu")
+    assert tokens(loaded(messages, max_new_tokens=4)) == tokens(pipe(messages, max_new_tokens=4))
 
 
 @pytest.mark.parametrize("batch_size", [None, 1, 2, 8])

@@ -1,5 +1,6 @@
 """Tables of addresses, through which a kernel finds the entries of any context or tail."""
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,10 @@ import torch
 from torch import Tensor
 
 from ..kv.codes import rotation
+from ..kv.entries import PLACE
 from ..kv.quantized import QuantizedEntries, StoredEntries
 from ..model.probe import LayerSpec
+from ..model.runner import checked
 from .tails import TailPool
 
 
@@ -46,30 +49,40 @@ class TabledSource:
     entries: int
     """The mean over layers."""
     held: list[object]
-    """What the table points to, where that is a copy, and the weak references that end this record."""
+    """The weak references that end this record, and the record that it has replaced."""
+    watched: list[tuple[Tensor, int]]
+    """Each tensor that the table was made from or points to, and its address."""
+
+    @property
+    def has_moved(self) -> bool:
+        """A tensor gets other memory when it is shared with a process, or is given other `.data`."""
+        return any(tensor.data_ptr() != address for tensor, address in self.watched)
 
 
 class Sources:
-    """A source's table is made once, and lasts until one of its tensors is freed: it keeps none of them alive."""
+    """A source's table lasts until one of its tensors moves or is freed. It keeps none of them beyond their owner."""
 
     def __init__(self, specs: Sequence[LayerSpec], device: torch.device) -> None:
         self.specs, self.device = specs, device
         self.width = len(SourceTable._fields) + max(spec.n_heads for spec in specs)
         """Of a row, in int64s."""
         self.known: dict[tuple[int, ...], TabledSource] = {}
+        self._lock = threading.Lock()
 
     def context(self, layers: Sequence[StoredEntries]) -> TabledSource:
-        def rows(held: list[object]) -> list[SourceTable]:
+        def rows(held: list[Tensor]) -> list[SourceTable]:
             def address(tensor: Tensor | None) -> int:
                 if tensor is None:
                     return 0
                 ready = tensor.contiguous()
-                held.append(ready := ready.clone() if ready.data_ptr() % 16 else ready)
+                # The alias keeps the memory if the tensor gets other `.data`, so that none can take its address.
+                held.extend([tensor, (ready := ready.clone() if ready.data_ptr() % 16 else ready).detach()])
                 return ready.data_ptr()
 
             found = []
             for given, spec in zip(layers, self.specs, strict=True):
-                entries = given.to(spec.device, spec.dtype)
+                entries = checked(spec, given).to(spec.device, spec.dtype)
+                held.extend(part for part in (given.bias, given.marks.get(PLACE)) if part is not None)
                 if isinstance(entries, QuantizedEntries):
                     sides = entries.keys, entries.values
                     parts = [*(one.data for one in sides), entries.bias]
@@ -85,19 +98,29 @@ class Sources:
         return self._source(layers, rows)
 
     def pool(self, pool: TailPool) -> TabledSource:
-        def rows(held: list[object]) -> list[SourceTable]:
+        def rows(held: list[Tensor]) -> list[SourceTable]:
             pairs = ((keys.data_ptr(), values.data_ptr()) for keys, values in zip(pool.keys, pool.values, strict=True))
             return [SourceTable(keys, values, 0) for keys, values in pairs]
 
-        return self._source(pool.tensors(), rows)
+        return self._source(pool.tensors(), rows, tuple(map(Tensor.data_ptr, pool.tensors())))
 
-    def _source(self, owners: Sequence[object], rows: Callable[[list[object]], list[SourceTable]]) -> TabledSource:
-        key, known = tuple(map(id, owners)), self.known
-        if (source := known.get(key)) is not None:
-            return source
+    def _source(
+        self,
+        owners: Sequence[object],
+        rows: Callable[[list[Tensor]], list[SourceTable]],
+        addresses: tuple[int, ...] = (),
+    ) -> TabledSource:
+        key, known = (*map(id, owners), *addresses), self.known
+        if (old := known.get(key)) is not None and not old.has_moved:
+            return old
         held: list[object] = [weakref.ref(owner, lambda _: known.pop(key, None)) for owner in owners]
-        layers = rows(held)
+        layers = rows(tensors := list[Tensor]())
         padded = ([*row[:-1], *row.offsets, *[0] * self.width][: self.width] for row in layers)
         table = torch.tensor(list(chain.from_iterable(padded)), dtype=torch.int64, device=self.device)
-        # Of two threads that come here at once, both get the first one's, since a plan holds only its address.
-        return known.setdefault(key, TabledSource(table, sum(row.offsets[-1] for row in layers) // len(layers), held))
+        entries = sum(row.offsets[-1] for row in layers) // len(layers)
+        # A plan holds only a table's address. So an old one stays, and of two threads both get the first one's.
+        source = TabledSource(table, entries, [*held, old], [(tensor, tensor.data_ptr()) for tensor in tensors])
+        with self._lock:
+            if known.get(key) is old:
+                known[key] = source
+            return known[key]

@@ -76,12 +76,12 @@ class Tails:
         self.places: dict[Hashable, tuple[TailPool, int]] = {}
 
     def reserve(self, lengths: Mapping[Hashable, int], limits: Mapping[Hashable, int] | None = None) -> None:
-        """Give each row a tail of at least this length, keeping what it holds. None is larger than its limit."""
+        """Give each row a tail of at least this length, keeping what it holds. Its limit bounds the spare room."""
         moving = defaultdict(list)
         for row, length in lengths.items():
             if row not in self.places or self.places[row][0].capacity < length:
                 capacity = max(SMALLEST, 1 << (length - 1).bit_length())
-                moving[min(capacity, (limits or {}).get(row, capacity))].append(row)
+                moving[max(length, min(capacity, (limits or {}).get(row, capacity)))].append(row)
         for capacity, rows in moving.items():
             pool = self.pools.get(capacity) or TailPool(self.specs, capacity)
             pool.make_room(len(rows))

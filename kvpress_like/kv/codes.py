@@ -78,6 +78,12 @@ class Codes:
 
     def fits(self, lengths: Sequence[int]) -> bool:
         """Whether its tensors are those of heads of these lengths. The kernels read them without checks."""
+        parts = self.data, self.scales, self.anchors
+        if (
+            not all(isinstance(part, Tensor) and part.device == self.device for part in parts)
+            or self.anchors.dim() != 3
+        ):
+            return False
         count, size = sum(lengths), self.anchors.shape[-1]
         packed = (-(-count // GROUP), self.bits, size), torch.uint8
         return (

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import ClassVar, Generic, TypeVar
+from numbers import Integral
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -61,6 +62,37 @@ class Layout(Generic[Stored]):
         parts = (self.keys, self.values, self.positions, self.bias, *self.marks.values())
         return sum(part.nbytes for part in parts if part is not None)
 
+    def check(self) -> None:
+        """Refuse tensors that are not those of heads of these lengths. The kernels read them by address."""
+        counts = (*self.lengths, self.next_position)
+        if not self.lengths or not all(isinstance(count, Integral) and 0 <= count < 2**31 for count in counts):
+            raise ValueError(f"the lengths {self.lengths} and the next position {self.next_position} must be counts")
+        total = sum(self.lengths)
+        for name, side in (("keys", self.keys), ("values", self.values)):
+            if not (side.fits(self.lengths) if isinstance(side, Codes) else _is_table(side, total, 2, True)):
+                raise ValueError(f"the {name} must be floats of shape [{total}, head size], not {_told(side)}")
+        if (self.keys.dtype, self.keys.device) != (self.values.dtype, self.values.device):
+            raise ValueError("the keys and the values must have one dtype and one device")
+        parts = [("positions", self.positions, 1, False), ("bias", self.bias, 1, True)]
+        parts += [(f"mark {n!r}", m, *((1, False) if n == PLACE else (None, None))) for n, m in self.marks.items()]
+        for name, part, *form in parts:
+            if part is not None and not (_is_table(part, total, *form) and part.device == self.keys.device):
+                raise ValueError(f"the {name} cannot be {_told(part)} for {total} entries on {self.keys.device}")
+        if self.positions is None and not self.even:
+            raise ValueError("heads of unequal lengths need their positions")
+
+    def __getstate__(self) -> dict[str, object]:
+        """With copies of the tensors: sending one to a process moves its memory, even while a kernel reads it."""
+
+        def copied(part: Any) -> Any:
+            if isinstance(part, Codes):
+                return Codes(part.bits, *map(copied, (part.data, part.scales, part.anchors)))
+            if isinstance(part, Mapping):
+                return {name: copied(mark) for name, mark in part.items()}
+            return part.detach().clone() if isinstance(part, Tensor) else part
+
+        return {one.name: copied(getattr(self, one.name)) for one in fields(self)}
+
     def ages(self) -> Tensor | None:
         """For a sliding window: how many positions each entry stands before the next token, [E].
 
@@ -109,10 +141,6 @@ class Entries(Layout[Tensor]):
             join([part.bias for part in parts]) if any(part.bias is not None for part in parts) else None,
             {name: join([one.get(name) for one in marks]) for name in sorted({n for p in parts for n in p.marks})},
         )
-
-    def __getstate__(self) -> dict[str, object]:
-        """Without the cached views, each of which pickle would write out whole."""
-        return {name: value for name, value in vars(self).items() if name != "blocks"}
 
     @cached_property
     def blocks(self) -> list[tuple[slice, Tensor, Tensor, Tensor | None]]:
@@ -168,7 +196,7 @@ class Entries(Layout[Tensor]):
         )
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Entries:
-        if self.keys.device == device and self.keys.dtype == dtype:
+        if self.keys.device == device and self.keys.dtype == self.values.dtype == dtype:
             return self
         moved = self.map(lambda part: part.to(device))
         return replace(moved, keys=moved.keys.to(dtype), values=moved.values.to(dtype))
@@ -222,6 +250,18 @@ class Entries(Layout[Tensor]):
         heads, length, count = len(self.lengths), self.lengths[0], window - 1
         cut = self.map(lambda part: owned(part.unflatten(0, (heads, length))[:, length - count :].flatten(0, 1)))
         return replace(cut, lengths=(count,) * heads)
+
+
+def _is_table(part: Any, length: int, rank: int | None, floating: bool | None) -> bool:
+    if not isinstance(part, Tensor) or part.layout != torch.strided or part.shape[:1] != (length,):
+        return False
+    return rank in (None, part.dim()) and floating in (None, part.is_floating_point())
+
+
+def _told(part: Any) -> str:
+    if not isinstance(part, Tensor):
+        return f"these {type(part).__name__}" if isinstance(part, Codes) else type(part).__name__
+    return f"{str(part.dtype).removeprefix('torch.')} of shape {list(part.shape)} on {part.device}"
 
 
 def owned(tensor: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ import math
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +57,7 @@ def write(path: str | os.PathLike[str], context: Mapping[str, Any]) -> None:
     except ValueError as error:
         raise ValueError(f"cannot save this context: its decode-time press {error}") from None
     header = {name: context[name] for name in PLAIN_FIELDS} | {
-        "model": asdict(context["model"]),
+        **context["model"].as_json(),
         "layers": [[index, e.lengths, e.next_position, *(e.bits or ())] for index, e in context["layers"].items()],
         "state": [[index, list(parts)] for index, parts in context["state"].items()],
         "decode_press": decode_press,
@@ -93,27 +92,36 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ValueError(f"{path} is truncated, or is not a saved context ({error})") from error
     if metadata.get("crc32") != _checksum(int(metadata["version"]), metadata.get("context", ""), tensors):
         raise ValueError(f"{path} is damaged: its checksum does not match")
-    header = json.loads(metadata["context"])
-    # Format 1's checksum leaves out the tensors' names, shapes and dtypes, so these are checked by what they must be.
-    unused = dict(tensors)
-    ids, layers = (
-        unused.pop("token_ids", None),
-        {index: _entries(unused, index, *rest) for index, *rest in header["layers"]},
-    )
+    try:
+        return _fields(json.loads(metadata["context"]), tensors)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: its tensors do not match its header ({error})") from error
+
+
+def _fields(header: Mapping[str, Any], unused: dict[str, Tensor]) -> dict[str, Any]:
+    """A checksum is no proof, since anyone can write one. So everything is checked by what it must be."""
+    ids, layers = unused.pop("token_ids"), {index: _entries(unused, index, *rest) for index, *rest in header["layers"]}
     state = {i: {name: unused.pop(f"{i}.state.{name}") for name in names} for i, names in header.get("state", ())}
-    if (
-        unused
-        or ids is None
-        or (ids.dtype, ids.dim()) != (torch.int32, 1)
-        or not all(map(_consistent, layers.values()))
-    ):
-        raise ValueError(f"{path} is damaged: its tensors do not match its header")
+    if unused:
+        raise ValueError(f"it does not name {min(unused)}")
+    if (ids.dtype, ids.dim()) != (torch.int32, 1) or (ids < 0).any():
+        raise ValueError("token_ids must be a list of int32 ids")
+    counts = [header["next_position"], header.get("regime", 0), *header["full_lengths"]]
+    if len(header["full_lengths"]) != len(layers) or not all(type(n) is int and 0 <= n < 2**31 for n in counts):
+        raise ValueError("next_position and each layer's full length must be counts")
+    for entries in layers.values():
+        entries.check()
+        allowed = ({torch.int16, torch.int32}, {torch.float16}) if entries.bits else ({torch.int32}, {torch.float32})
+        for part, dtypes in zip((entries.positions, entries.bias), allowed, strict=True):
+            if part is not None and part.dtype not in dtypes:
+                raise ValueError(f"positions or a bias cannot be {part.dtype}")
     dtype = next((str(entries.keys.dtype).removeprefix("torch.") for entries in layers.values()), None)
-    return {name: header[name] for name in (*PLAIN_FIELDS, "decode_press") if name in header} | {
+    return {name: header[name] for name in PLAIN_FIELDS if name in header} | {
         "token_ids": tuple(ids.tolist()),
         "layers": layers,
         "state": state,
-        "model": ModelIdentity(**{"dtype": dtype} | header["model"]),
+        "model": ModelIdentity.from_json({**header, "model": {"dtype": dtype} | header["model"]}),
+        "decode_press": header["decode_press"],
         "recipe": Recipe(**header["recipe"]) if header.get("recipe") else None,
     }
 
@@ -141,24 +149,6 @@ def _entries(tensors: dict[str, Any], index: int, lengths: list[int], next_posit
         for side, width in zip(PARTS[:2], bits, strict=True)
     )
     return QuantizedEntries(keys, values, tuple(lengths), next_position, positions, bias, marks)
-
-
-def _consistent(entries: StoredEntries) -> bool:
-    """The kernels read by these lengths and dtypes without checks."""
-    if isinstance(entries, QuantizedEntries):
-        sound = entries.keys.fits(entries.lengths) and entries.values.fits(entries.lengths)
-        allowed = [{torch.int16, torch.int32}, {torch.float16}]
-    else:
-        sound = entries.keys is not None and entries.values is not None and entries.keys.is_floating_point()
-        allowed = [{torch.int32}, {torch.float32}]
-    if not sound:
-        return False
-    parts = [*(getattr(entries, name) for name in PARTS), *entries.marks.values()]
-    dtypes = {entries.keys.dtype}, {entries.keys.dtype}, *allowed
-    typed = all(part is None or part.dtype in dtype for part, dtype in zip(parts, dtypes, strict=False))
-    return (
-        typed and min(entries.lengths) >= 0 and all(p is None or p.shape[:1] == (sum(entries.lengths),) for p in parts)
-    )
 
 
 def _seen(part: Tensor, tensors: Mapping[str, Tensor]) -> bool:

@@ -22,6 +22,11 @@ class QuantizedEntries(Layout[Codes]):
     def bits(self) -> Bits:
         return self.keys.bits, self.values.bits
 
+    def check(self) -> None:
+        super().check()
+        if self.bias is not None and self.bias.dtype != torch.float16:
+            raise ValueError(f"the bias beside codes must be float16, not {self.bias.dtype}")
+
     def decoded(self) -> Entries:
         positions = None if self.positions is None else self.positions.int()
         bias = None if self.bias is None else self.bias.float()

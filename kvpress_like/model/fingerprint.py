@@ -1,4 +1,4 @@
-"""Taking a model's identity from its config and a few of its weights."""
+"""Taking a model's identity from its config and its weights."""
 
 import json
 import zlib
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import attempt
 from ..kv.identity import UNKNOWN, ModelIdentity
+from .checksums import fetched, is_plain, read_weights
 from .probe import TRIAL_ERRORS
 from .runner import own_settings
 from .shadow import body_of
@@ -19,8 +20,8 @@ SAMPLE = 8  # values from each weight's diagonal, which a layer that stores its 
 
 
 @torch.no_grad()
-def identify(model: Any, offloaded: bool = True) -> ModelIdentity:
-    """Without `offloaded`, it leaves out the weights that it would have to fetch."""
+def identify(model: Any, whole: bool = True) -> ModelIdentity:
+    """Without `whole` it is quick: it reads a few values of each weight, and none of those that are offloaded."""
     config = model.config.get_text_config()
     settings = {name: getattr(config, name, None) for name in (*SETTINGS, "rope_parameters")}
     samples, estimates = dict[str, Tensor](), dict[str, Tensor]()
@@ -28,10 +29,10 @@ def identify(model: Any, offloaded: bool = True) -> ModelIdentity:
         if "lora_" in name or ".experts." in name or hasattr(module, "base_layer"):
             continue
         weight, name = getattr(module, "weight", None), name.replace(".base_layer", "")
-        if (away := getattr(weight, "is_meta", False)) and not offloaded:
+        if (away := getattr(weight, "is_meta", False)) and not whole:
             continue
-        if type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1:
-            with _fetched(module) if away else nullcontext():
+        if is_plain(weight):
+            with fetched(module) if away else nullcontext():
                 samples[name] = _sample(module.weight)
         elif hasattr(module, "in_features"):
             with attempt(*TRIAL_ERRORS):
@@ -44,13 +45,8 @@ def identify(model: Any, offloaded: bool = True) -> ModelIdentity:
         _listed(estimates),
         _adapters(model),
         str(model.dtype).removeprefix("torch."),
+        read_weights(model) if whole else None,
     )
-
-
-def _fetched(module: nn.Module) -> Any:
-    from accelerate.utils import align_module_device  # only a model that accelerate has offloaded comes here
-
-    return align_module_device(module, "cpu")
 
 
 def _sample(weight: Tensor) -> Tensor:

@@ -41,6 +41,7 @@ from .tuning import slice_long_inputs
 from .vision import CallImages, VisionTower, take_images
 
 T = TypeVar("T")
+E = TypeVar("E", bound=StoredEntries)
 Attend = Callable[[int, Call], Tensor]
 """Takes a layer's place in `Runner.specs` and its call, and gives its output as [H, G, T, dv]."""
 Change = Callable[[nn.Module], None]
@@ -101,6 +102,19 @@ class LayerInfo:
     def form(self) -> AttentionParams:
         """The released name of `params`."""
         return self.params
+
+
+def checked(spec: LayerSpec, entries: E) -> E:
+    """The entries, if they are sound and have this layer's heads."""
+    try:
+        entries.check()
+        if not spec.fits(entries):
+            found = len(entries.lengths), entries.keys.shape[1], entries.values.shape[1]
+            needed = spec.n_heads, spec.key_size, spec.value_size
+            raise ValueError(f"its heads, key size and value size are {found}, and the model's are {needed}")
+    except ValueError as error:
+        raise ValueError(f"the entries of layer {spec.index} have the wrong shape or type: {error}") from None
+    return entries
 
 
 @contextmanager
@@ -238,11 +252,13 @@ class Runner:
 
     def computed(self, stored: StoredEntries) -> Entries:
         """In the dtype that the shadow computes in, and that presses see."""
+        stored.check()
         entries = stored.decoded()
         return entries if self.widen is None else entries.to(entries.keys.device, torch.float32)
 
     def stored(self, layer: int, entries: Entries) -> Entries:
-        return entries.to(entries.keys.device, self.specs[layer].dtype)
+        """As a context holds them. A user's press may have made them, so they are checked."""
+        return checked(self.specs[layer], entries.to(entries.keys.device, self.specs[layer].dtype))
 
     def entries_in(self, held: Mapping[int, StoredEntries]) -> list[StoredEntries]:
         """What each layer attends to, given a context's `layers`. Earlier releases saved a copy for a shared layer."""
@@ -251,6 +267,7 @@ class Runner:
     def adopted(self, layer: int, entries: StoredEntries) -> StoredEntries | None:
         """Stored entries on the layer's device, in its dtype, and expanded if need be. None if they are another's."""
         spec = self.specs[layer]
+        entries.check()
         if spec.fits(entries):
             return entries.to(spec.device, spec.dtype)
         if spec.latent is None or not self.info.specs[layer].as_latents().fits(entries):

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,7 @@ class Header:
 
 
 def write(path: Path, artefact: Artefact, kind: str, model: ModelIdentity) -> None:
-    header = json.dumps(asdict(Header(kind, model, artefact.settings)))
+    header = json.dumps({"kind": kind, **model.as_json(), "settings": artefact.settings})
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in artefact.tensors.items()}
     with replacing(path) as partial:
         partial.write_bytes(save(tensors, {"format": FORMAT, "version": str(VERSION), "calibration": header}))
@@ -73,8 +73,8 @@ def read_header(path: Path) -> Header | None:
         raise ValueError(f"{path} has format version {version}, and this release reads up to {VERSION}: upgrade it")
     try:
         header = json.loads(metadata["calibration"])
-        return Header(header["kind"], ModelIdentity(**header["model"]), header["settings"])
-    except (KeyError, TypeError, ValueError) as error:
+        return Header(header["kind"], ModelIdentity.from_json(header), header["settings"])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: its header cannot be read") from error
 
 
@@ -94,7 +94,7 @@ def store() -> Path:
 def folder_for(model: ModelIdentity) -> Path:
     """Where the store keeps a model's files. The name is for people: `find` goes by what the files say."""
     digest = hashlib.sha256(json.dumps([model.settings, model.weights], sort_keys=True).encode()).hexdigest()
-    digest = digest if model.weights and UNKNOWN not in model.weights else model.digest
+    digest = digest if model.weights and UNKNOWN not in model.weights else model.sampled_digest
     name = re.sub(r"[^\w.-]", "_", short_name(model.name))[:80].lstrip(".")
     return store() / f"{name}-{digest[:8]}"
 

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from kvpress_like.kv.identity import ModelIdentity
 from kvpress_like.model.architecture import per_architecture
 from kvpress_like.model.fingerprint import identify
 from kvpress_like.namesakes import ours
@@ -115,7 +116,7 @@ class Learned:
             raise FileNotFoundError(f"{type(self).__name__} finds nothing at {path}. {self.remedy(model, path)}")
         stamp = tuple((file, file.stat().st_mtime_ns, file.stat().st_size) for file in self.__files())
         origin = self.origin(model.config.name_or_path) if path is None else path
-        identity, placement = identify(model, offloaded=False), {(w.device, w.dtype) for w in model.parameters()}
+        identity, placement = identify(model, whole=False), {(w.device, w.dtype) for w in model.parameters()}
         key = self.kind, origin, stamp, identity.name, identity.weights, identity.digest, frozenset(placement)
         with _lock:
             values = _artefacts[key] = _artefacts.pop(key) if key in _artefacts else self._load(model, path)
@@ -133,7 +134,7 @@ class Learned:
             return self.obtain(model, shape)
         if (path / file_name(self.kind)).is_file():
             path /= file_name(self.kind)
-        return self._open(model, path, shape)
+        return self._open(model, path, shape, identity)
 
     def obtain(self, model: Any, shape: Shape) -> dict[str, Any]:
         """The attributes, when no path is given and nothing is stored."""
@@ -146,8 +147,8 @@ class Learned:
             raise self.missing(model, error) from error
         return self._open(model, path, shape)
 
-    def _open(self, model: Any, path: Path, shape: Shape) -> dict[str, Any]:
-        header, identity = read_header(path), identify(model)
+    def _open(self, model: Any, path: Path, shape: Shape, known: ModelIdentity | None = None) -> dict[str, Any]:
+        header, identity = read_header(path), known or identify(model, whole=False)
         try:
             if header is not None and header.kind != self.kind:
                 raise ValueError(f"it was calibrated for {header.kind}, and this press reads {self.kind}")

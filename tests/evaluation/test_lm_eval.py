@@ -4,18 +4,20 @@ import json
 import math
 
 import pytest
+import torch
 
 import kvpress_like as kv
 from kvpress_like.evaluation import evaluate
 from kvpress_like.model.runner import Runner
 
-from ..tiny import QUESTIONS, TEXT
+from ..tiny import QUESTIONS, TEXT, tiny_pipeline
 from .conftest import counted, write_rows
 from .test_command import command
 
 lm_eval = pytest.importorskip("lm_eval")
 
 from lm_eval.api.instance import Instance  # noqa: E402
+from lm_eval.api.model import CachingLM  # noqa: E402
 from lm_eval.models.huggingface import HFLM  # noqa: E402
 from lm_eval.tasks import TaskManager  # noqa: E402
 
@@ -107,3 +109,46 @@ def test_evicting_at_random_is_clearly_worse(smol, tmp_path):
     summary = evaluate(pipe=smol, dataset=rows, presses="random", ratios=0.95, output_dir=tmp_path / "out")
     whole, evicted = (result["perplexity"]["mean"] for result in summary["results"])
     assert whole == pytest.approx(math.exp(-full / len(smol.tokenizer.encode(end))), rel=1e-3) and evicted > 5 * whole
+
+
+def test_the_cache_of_responses_keeps_setups_apart(tmp_path, monkeypatch):
+    pipe, asked = tiny_pipeline(), requests("loglikelihood", (TEXT[:60], " the key"))
+
+    def cached(*press, **options):
+        model = CachingLM(KVPressLM(pipe, *press, **options), str(tmp_path / "cache.db"))
+        [(value, _)] = model.loglikelihood(asked)
+        model.dbdict.close()
+        return value
+
+    def setups():
+        knorm = kv.KnormPress
+        return [cached(), cached(knorm(0.5)), cached(knorm(0.8)), cached(knorm(), budget=5), cached(bits=4)]
+
+    first = setups()
+    assert len(set(first)) == 5
+    with monkeypatch.context() as patch:
+        patch.setattr(KVPressLM, "_score", None)
+        assert setups() == first
+    pipe.model.model.layers[0].mlp.up_proj.weight.data[5] = 1
+    assert cached() not in first
+
+
+def test_thinking_options_reach_the_template_and_only_the_answer_is_graded(pipe):
+    chat = [{"role": "user", "content": "Who?"}]
+    for options in (
+        {"enable_thinking": True, "think_end_token": "#"},
+        {"chat_template_args": {"enable_thinking": True}},
+    ):
+        assert KVPressLM(pipe, **options).apply_chat_template(chat).endswith("think:")
+    with pytest.raises(ValueError, match="needs think_end_token"):
+        KVPressLM(pipe, enable_thinking=True)
+    with pytest.raises(ValueError, match="generative tasks"):
+        KVPressLM(pipe, enable_thinking=True, think_end_token=1).loglikelihood(requests("loglikelihood", ("a", "b")))
+    for end in ("#", "<|im_start|>", 1, "1"):
+        script = iter(pipe.tokenizer.encode(f"no.{'#' if end == '#' else '<|im_start|>'} yes. more<|im_end|>"))
+
+        def follow(ids, logits, script=script):
+            return logits.index_fill(-1, torch.tensor(next(script)), 1e4)
+
+        asked = requests("generate_until", ("Who?", {"until": ["."], "max_gen_toks": 20, "logits_processor": follow}))
+        assert KVPressLM(pipe, think_end_token=end).generate_until(asked) == ["yes"]

@@ -95,7 +95,9 @@ def test_a_damaged_name_or_dtype_is_refused(saved, version, old, new):
 
 def test_no_flipped_bit_in_the_header_changes_the_context_unnoticed(pipe, tmp_path):
     path, context = tmp_path / "saved", pipe.compress(TEXT[:20], press=kv.FittedPress(0.5), seed=0)
-    context = replace(context, model=replace(context.model, samples={}), template={"kept": ["as", "it", "is"]})
+    context = replace(
+        context, model=replace(context.model, samples={}, whole=None), template={"kept": ["as", "it", "is"]}
+    )
     context.save(path)
     data = path.read_bytes()
     assert kv.CompressedContext.load(path).template == context.template

@@ -25,6 +25,8 @@ class CpuAttention:
 
     def __init__(self, kernels: Kernels, sources: Sources, spans: Sequence[Span]) -> None:
         self.kernels, self.sources, self.spans = kernels, sources, spans
+        if not all(0 <= span.start <= span.pool.capacity - len(span.tokens) and span.position >= 0 for span in spans):
+            raise ValueError("a row's tokens lie outside its tail, or before the first position")
         pools = {pool: sources.pool(pool).table.data_ptr() for pool in {span.pool for span in spans}}
         blocks, tokens, longest = [], list[tuple[int, ...]](), 0
         for _, group in groupby(spans, lambda span: id(span.layers)):
@@ -70,7 +72,7 @@ class CpuAttention:
         if [part.shape for part in (q, k, v)] != [(count, *size) for size in sizes]:
             raise RuntimeError(f"{spec.name} attends with other shapes than it did when the model was probed")
         out = q.new_empty(count, spec.n_heads, spec.group, spec.value_size)
-        sinks = None if params.sinks is None else params.sinks.float().contiguous()
+        sinks = None if params.sinks is None else params.sinks.float().reshape(spec.n_heads * spec.group).contiguous()
         self.set_layer(layer, params)
         self.set(queries=q.data_ptr(), keys=k.data_ptr(), values=v.data_ptr(), out=out.data_ptr())
         self.set(query_stride=q[0].numel(), key_stride=k[0].numel(), value_stride=v[0].numel())
@@ -83,7 +85,12 @@ def suits_panels(queries: Tensor, entries: Entries, params: AttentionParams) -> 
     plain = all(one is None for one in (params.window, params.softcap, params.sinks, entries.bias))
     parts = queries, entries.keys, entries.values
     wide = all(part.dtype == torch.float32 and part.is_cpu and not part.requires_grad for part in parts)
-    return FAST_PANELS and plain and wide and queries.shape[2] > BLOCK_TOKENS and not entries.values.shape[-1] % PANEL
+    if not (FAST_PANELS and plain and wide and queries.shape[2] > BLOCK_TOKENS):
+        return False
+    entries.check()
+    heads, _, count, size = queries.shape
+    fits = (len(entries.lengths), entries.keys.shape[1]) == (heads, size) and min(entries.lengths) >= count
+    return fits and not entries.values.shape[-1] % PANEL
 
 
 def attend_in_panels(kernels: Kernels, queries: Tensor, entries: Entries, scaling: float) -> Tensor:

@@ -26,11 +26,17 @@ class LlamaStep:
         self.runner, self.body = runner, runner.model.get_decoder()
         self.held: list[Any] = []
         """All that the records point to."""
+        self.watched: list[tuple[Tensor, int]] = []
         layers = [self.body.layers[spec.index] for spec in runner.specs]
         self.layers = np.array(list(map(self._layer, layers, runner.specs)), LAYER)
         self.norm, self.head = self._norm(self.body.norm), self._matrices(runner.model.lm_head)
         self.inner = max(len(layer.mlp.gate_proj.weight) for layer in layers)
         self.vocabulary = len(runner.model.lm_head.weight)
+
+    @property
+    def has_moved(self) -> bool:
+        """A weight gets other memory when it is shared with a process, or is cast or given other `.data`."""
+        return any(weight.data_ptr() != address for weight, address in self.watched)
 
     def _layer(self, layer: Any, spec: Any) -> tuple[Any, ...]:
         block, mlp = layer.self_attn, layer.mlp
@@ -54,6 +60,7 @@ class LlamaStep:
 
     def _address(self, data: Tensor | np.ndarray | None) -> int:
         self.held.append(data.detach() if isinstance(data, Tensor) else data)
+        self.watched += [(data, data.data_ptr())] if isinstance(data, Tensor) else []
         return 0 if data is None else data.data_ptr() if isinstance(data, Tensor) else data.ctypes.data
 
     def __call__(self, attention: CpuAttention) -> Tensor:
@@ -119,4 +126,22 @@ def unsupported_reason(runner: Runner) -> str | None:
     plain = all(type(w) is nn.Parameter and w.dtype == specs[0].dtype and w.is_contiguous() for w in model.parameters())
     turned = 2 * len(body.rotary_emb.inv_freq) == specs[0].key_size
     usual = stock and shaped and alike and plain and turned and runner.config.hidden_act == "silu"
-    return None if usual and not runner.on_cache else "the model has modules or weights of other kinds"
+    usual = usual and not runner.on_cache and _has_its_shapes(body, model.lm_head, specs[0])
+    return None if usual else "the model has modules or weights of other kinds"
+
+
+def _has_its_shapes(body: Any, head: nn.Linear, spec: Any) -> bool:
+    """PyTorch would broadcast a weight that the kernel reads past the end of."""
+    width, keys = body.embed_tokens.weight.shape[1], spec.n_heads * spec.key_size
+    shapes: list[tuple[Any, tuple[int, ...]]] = [(body.norm, (width,)), (head, (len(head.weight), width))]
+    for layer in body.layers:
+        block, mlp, inner, queries = layer.self_attn, layer.mlp, len(layer.mlp.gate_proj.weight), keys * spec.group
+        shapes += [(block.q_proj, (queries, width)), (block.k_proj, (keys, width)), (block.v_proj, (keys, width))]
+        shapes += [(block.o_proj, (width, queries)), (mlp.down_proj, (width, inner))]
+        shapes += [(mlp.gate_proj, (inner, width)), (mlp.up_proj, (inner, width))]
+        shapes += [(layer.input_layernorm, (width,)), (layer.post_attention_layernorm, (width,))]
+        shapes += [(getattr(block, name), (spec.key_size,)) for name in ("q_norm", "k_norm") if hasattr(block, name)]
+    return all(
+        one.weight.shape == shape and (getattr(one, "bias", None) is None or one.bias.shape == shape[:1])
+        for one, shape in shapes
+    )

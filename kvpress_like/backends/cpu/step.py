@@ -55,7 +55,8 @@ class CpuBackend(Backend):
     def step(self, spans: Sequence[Span]) -> Tensor:
         attention = CpuAttention(self.kernels, self.sources, spans)
         whole = WHOLE not in self.fallbacks and len(attention.tokens) <= llama.MOST_TOKENS
-        return self.whole(attention) if whole else self._through_modules(attention)
+        # A weight can move between two chunks of a stream. The modules then read it afresh.
+        return self.whole(attention) if whole and not self.whole.has_moved else self._through_modules(attention)
 
     def own_attention(self, queries: Tensor, entries: Entries, params: AttentionParams) -> Tensor | None:
         # A float32 model keeps PyTorch's, since near ties between entries turn on rounding.

@@ -1,0 +1,23 @@
+"""The token with which a chat template ends an assistant's turn. A config may name only the end of a document."""
+
+from contextlib import suppress
+
+from .codec import added_tokens
+from .template import Template
+
+ASKED, SAID = "Xasked3f9d", "Xsaid3f9d"
+
+
+def turn_ends(template: Template) -> set[int]:
+    """The added token that directly follows a last reply, unless it is also the one that opens it."""
+    tokens = added_tokens(template.tokenizer)
+    with suppress(ValueError):
+        if template.exists and tokens:
+            chat = [{"role": "user", "content": ASKED}, {"role": "assistant", "content": SAID}]
+            before, _, after = template.render(chat, False).partition(SAID)
+            found = [i for i, token in tokens.items() if after.lstrip().startswith(token.content)]
+            if found:
+                end = max(found, key=lambda i: len(tokens[i].content))
+                # One that opens the reply may also stand inside it, between its parts.
+                return set() if before.rstrip().endswith(tokens[end].content) else {end}
+    return set()
