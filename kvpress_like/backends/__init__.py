@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..kv.entries import Entries
 from ..model.attention import AttentionParams
+from ..model.cards import is_nvidia
 from ..model.runner import Runner, own_settings
 from .base import Backend, UnavailableError
 from .cpu import open_cpu
@@ -32,8 +33,9 @@ def choose_backend(runner: Runner) -> Backend:
 
 
 def _fastest(runner: Runner) -> Backend:
-    devices = {spec.device.type for spec in runner.specs} or {runner.device.type}
-    kind = "cuda" if "cuda" in devices else devices.pop()
+    devices = {spec.device for spec in runner.specs} or {runner.device}
+    device = next((one for one in devices if one.type == "cuda"), None) or devices.pop()
+    kind = "rocm" if device.type == "cuda" and not is_nvidia(device) else device.type
     try:
         if kind not in FASTEST:
             raise UnavailableError("there is none for this device")
@@ -47,10 +49,9 @@ def _fastest(runner: Runner) -> Backend:
 
 def attend(queries: Tensor, entries: Entries, params: AttentionParams) -> Tensor:
     """Causal attention of queries [H, G, T, d], whose own T entries end each head. Gives [H, G, T, dv]."""
-    flash = varlen.find(queries, entries, params)
-    return (
-        attend_causally(queries, entries, params) if flash is None else varlen.attend(flash, queries, entries, params)
-    )
+    if flash := varlen.find(queries, entries, params):
+        return varlen.attend(flash, queries, entries, params)
+    return attend_causally(queries, entries, params, attend_part)
 
 
 def attend_part(
@@ -62,7 +63,7 @@ def attend_part(
     causal: bool = False,
 ) -> partial.Part:
     """`partial.attend`, fused on a card too. There the mask is rounded to the queries' dtype."""
-    if kernel := dense.find(queries, values, params, mask is not None):
+    if queries.shape[-1] == keys.shape[-1] and (kernel := dense.find(queries, values, params, mask is not None)):
         return kernel(queries, keys, values, causal, mask, params.scaling)
     return partial.attend(queries, keys, values, params, mask, causal)
 

@@ -1,5 +1,7 @@
 """PyTorch's private names."""
 
+import ctypes
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 
-GROUPED_PRODUCTS = {"_grouped_mm", "grouped_mm_fallback"}
+GROUPED_PRODUCT = "_grouped_mm"
 COPIES = {"copy_", "_to_copy"}
 
 
@@ -55,6 +57,14 @@ def cpu_kernels(kernels: dict[str, Callable[..., Any]]) -> Iterator[None]:
 
 def writes_in_place(operator: Any) -> bool:
     return operator._schema.is_mutable
+
+
+def cpu_library() -> ctypes.CDLL:
+    """The one that PyTorch has loaded, wherever its installer put it: conda's is outside the package.
+
+    Windows knows a loaded library by its name. Other systems search all that the extension module links to.
+    """
+    return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
 
 
 def has_native_bfloat16() -> bool:

@@ -21,6 +21,19 @@ def set_attention_name(config: Any, name: str) -> None:
     config._attn_implementation_internal = name
 
 
+def experts_name(module: Any) -> str | None:
+    """The `experts_implementation` of a module that goes through Transformers' interface for experts."""
+    return (
+        module.config._experts_implementation
+        if hasattr(module, "_apply_gate") and hasattr(module, "has_bias")
+        else None
+    )
+
+
+def set_experts_name(config: Any, name: str) -> None:
+    config._experts_implementation_internal = name
+
+
 def commit_hash(config: Any) -> str | None:
     return getattr(config, "_commit_hash", None)
 

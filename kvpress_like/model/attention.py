@@ -1,10 +1,11 @@
 """How a shadow's attention reaches us, and what describes a layer's attention."""
 
+import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,8 +15,18 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..kv.state import State
 from ..switch import SharedSwitch
+from .cards import computes_in, has_flash
 
 ATTENTION = "kvpress_like"  # no mask function has this name, so Transformers builds no mask
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.itemsize < 4 else tensor
+
+
+def sdpa_suits(queries: Tensor) -> bool:
+    """Not in half precision on Apple's GPUs, where it may round the logits, nor in a dtype with no fused kernel."""
+    return queries.itemsize > 2 or (not queries.is_mps and computes_in(queries.device, queries.dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +48,8 @@ class AttentionParams:
         return positions % self.window + 1 if self.chunked else torch.full_like(positions, self.window)
 
     def logits(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """[..., G, T, d] and [..., N, d] give [..., G, T, N]."""
+        """[..., G, T, d] and [..., N, d] give [..., G, T, N], in float32 or better: bfloat16 rounds 200.4 to 200."""
+        queries, keys = widened(queries), widened(keys)
         logits = ((queries * self.scaling).flatten(-3, -2) @ keys.mT).unflatten(-2, queries.shape[-3:-1])
         return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
 
@@ -69,7 +81,18 @@ class Call:
         return AttentionParams(scaling, window, self.kwargs.get("softcap"), self.kwargs.get("s_aux"))
 
     def run(self, function: Callable[..., Any]) -> Any:
-        return function(self.module, self.query, self.key, self.value, self.mask, **self.kwargs)
+        """By the model's own attention function, in a form that `sdpa` has an exact and fused kernel for."""
+        if not sdpa_suits(self.query):
+            mask = self.mask.float() if isinstance(self.mask, Tensor) and self.mask.is_floating_point() else self.mask
+            wide = replace(self, query=self.query.float(), key=self.key.float(), value=self.value.float(), mask=mask)
+            return tuple(part if part is None else part.to(self.query.dtype) for part in wide.run(function))
+        module, query, key, value = self.module, self.query, self.key, self.value
+        group = getattr(module, "num_key_value_groups", 1)
+        if query.is_cuda and group > 1 and query.shape[2] > 1 and not has_flash(query.device, query.dtype):
+            # Only FlashAttention takes grouped heads. Without it, `enable_gqa` would hold all N × N logits.
+            module, (key, value) = copy.copy(module), (part.repeat_interleave(group, 1) for part in (key, value))
+            vars(module)["num_key_value_groups"] = 1
+        return function(module, query, key, value, self.mask, **self.kwargs)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,9 +7,10 @@ import torch
 
 from kvpress_like.backends.reference.causal import attend_causally
 from kvpress_like.backends.reference.step import ReferenceAttention
+from kvpress_like.backends.reference.two_way import attend_both_ways
 from kvpress_like.backends.tails import Span, Tails
 from kvpress_like.kv.entries import Entries
-from kvpress_like.model.attention import AttentionParams
+from kvpress_like.model.attention import AttentionParams, Call
 
 H, G, D = 3, 2, 8
 FORMS = {
@@ -95,3 +96,35 @@ def test_a_long_tail_does_not_widen_the_others_and_pools_are_freed():
     assert {capacity: len(pool.owners) for capacity, pool in tails.pools.items()} == {4096: 1, 64: 2}
     tails.release("long")
     assert list(tails.pools) == [64]
+
+
+@pytest.fixture
+def on_apple(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False), raising=False)
+    monkeypatch.setattr(torch.Tensor, "is_mps", property(lambda _: True), raising=False)
+
+
+def with_large_logits(dtype):
+    """One channel adds 40,000 to each product, which a softmax ignores if it is not rounded."""
+    queries, keys, values = torch.randn(3, H, 12, D, generator=torch.Generator().manual_seed(0)).to(dtype)
+    queries[..., 0] = keys[..., 0] = 200
+    return queries[:, None], keys, values
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("way", ["plain", "window", "gradient", "image", "model's own"])
+def test_logits_are_not_rounded_to_half_precision(on_apple, dtype, way):
+    def eager(module, query, key, value, mask):
+        return (query @ key.mT * 0.4).softmax(-1) @ value, None
+
+    def attended(queries, keys, values):
+        entries, params = Entries.whole(keys, values, 12), FORMS["window" if way == "window" else "plain"]
+        if way == "model's own":
+            return Call(None, queries.transpose(0, 1), keys[None], values[None], None, {}).run(eager)[0]
+        output = attend_causally(queries.requires_grad_(way == "gradient"), entries, params)
+        return attend_both_ways(output, queries, entries, params, 0, [slice(2, 9)]) if way == "image" else output
+
+    given = with_large_logits(dtype)
+    expected, found = attended(*(part.double() for part in given)), attended(*given)
+    assert found.dtype == dtype
+    assert (found - expected).norm() < 0.02 * expected.norm()

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numba.core import event
 
+from ...internals.pytorch import cpu_library
 from ...kv import codes
 from .. import sources
 from ..base import UnavailableError
@@ -33,10 +34,7 @@ class Kernels:
         if dtype == torch.float16 and not vectors.FEATURES.get("f16c", "sse2" not in vectors.FEATURES):
             raise UnavailableError("this processor cannot convert float16")
         # A task of PyTorch's pool: its threads and ours cannot spin against each other, and its settings hold.
-        [library] = (
-            path for path in Path(torch.__file__).with_name("lib").glob("*torch_cpu.*") if path.suffix != ".lib"
-        )
-        self._parallel_for = ctypes.CDLL(str(library)).torch_parallel_for
+        self._parallel_for = cpu_library().torch_parallel_for
         self._parallel_for.argtypes = [ctypes.c_int64] * 5
         self.parallel: Any = ctypes.cast(self._parallel_for, ctypes.c_void_p).value
         with event.install_listener("numba:run_pass", _Notice(dtype)):

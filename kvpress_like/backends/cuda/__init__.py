@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import torch
 
 from ...errors import attempt
+from ...model.cards import VOLTA, computes_in, generation, is_nvidia
 from ...model.runner import Runner
 from ..base import Backend, UnavailableError
 
@@ -45,4 +46,9 @@ def unsupported_reason(runner: Runner) -> str | None:
         return "some of its layers run on the CPU"
     if odd := next((spec.dtype for spec in runner.specs if spec.dtype not in DTYPES), None):
         return f"it does not take {odd}"
+    for spec in runner.specs:
+        if is_nvidia(spec.device) and generation(spec.device) < VOLTA:
+            return f"{spec.device} is too old for Triton, which needs compute capability {VOLTA}.0"
+        if not computes_in(spec.device, spec.dtype):
+            return f"{spec.device} has no bfloat16: load the model in float16"
     return None if find_spec("triton") else "Triton is not installed"

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...errors import attempt
 from ...internals.pytorch import dense_flash_on_cuda, efficient_on_cuda
 from ...model.attention import AttentionParams
+from ...model.cards import computes_in, has_flash, is_nvidia
 from ..reference.partial import Kernel, attend, attend_in_two
 from .varlen import LARGEST_HEAD, TOLERANCE
 
@@ -29,6 +30,8 @@ def find(queries: Tensor, values: Tensor, params: AttentionParams, masked: bool)
     sizes = queries.shape[-1], values.shape[-1]
     if not queries.is_cuda or params.softcap is not None or queries.element_size() > 4 or any(n % 8 for n in sizes):
         return None
+    if not is_nvidia(queries.device) or not computes_in(queries.device, queries.dtype):
+        return None
     return _first_that_works(queries.device, queries.dtype, sizes, masked, queries.requires_grad)
 
 
@@ -37,7 +40,7 @@ def _first_that_works(
     device: torch.device, dtype: torch.dtype, sizes: tuple[int, int], masked: bool, gradient: bool
 ) -> Kernel | None:
     candidates: dict[str, Kernel] = {"memory-efficient attention": _efficient}
-    if not masked and dtype.itemsize == 2 and sizes[0] == sizes[1] <= LARGEST_HEAD:
+    if not masked and has_flash(device, dtype) and sizes[0] == sizes[1] <= LARGEST_HEAD:
         candidates = {"FlashAttention": dense_flash_on_cuda, **candidates}
     for name, kernel in candidates.items():
         with attempt(AttributeError, TypeError, RuntimeError, ArithmeticError) as outcome:

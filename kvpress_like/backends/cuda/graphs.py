@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...internals.pytorch import COPIES, GROUPED_PRODUCTS, TorchDispatchMode, tree_leaves
+from ...internals.pytorch import COPIES, GROUPED_PRODUCT, TorchDispatchMode, tree_leaves
+from ...model.cards import has_grouped_products
 
 WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-WAITING = {"lift_fresh", *GROUPED_PRODUCTS}  # a tensor from a Python value, and experts' products
+WAITING = {"lift_fresh", "grouped_mm_fallback"}  # a tensor from a Python value, and a loop over experts
 INDEXING = {"index", "index_put", "index_put_"}
 
 _capturing = threading.Lock()  # a capture begins by waiting for the whole device, which would break another
@@ -92,6 +93,8 @@ class HostWatch(TorchDispatchMode):
         result, name = func(*args, **kwargs), func.overloadpacket.__name__
         if name in INDEXING:
             waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        elif name == GROUPED_PRODUCT:
+            waits = not has_grouped_products(args[0].device, args[0].dtype)
         else:
             waits = name in WAITING or not WAITING_TAGS.isdisjoint(func.tags)
         # A scalar on the host enters arithmetic as an argument, with no copy.

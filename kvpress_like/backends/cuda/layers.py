@@ -16,6 +16,7 @@ from ...model.rope import follow_rope_lengths
 from ...model.runner import Runner
 from ...model.shadow import shadow_of
 from ...model.temperature import follow_positions
+from .experts import batch_experts
 from .launch import KernelAttention
 
 ATTENTION = "kvpress_like_kernel"
@@ -51,6 +52,7 @@ class CompiledModel:
 
     def __init__(self, runner: Runner, compiler: str | Callable[..., Any]) -> None:
         self.runner, self.shadow = runner, shadow_of(runner.model, ATTENTION)
+        batch_experts(self.shadow)
         follow_rope_lengths(self.shadow)
         follow_positions(self.shadow, runner.specs)
         for i in runner.expansions:

@@ -1,5 +1,6 @@
 """A decode call on CUDA: the kernel, inside compiled layers, inside a graph."""
 
+import math
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +21,7 @@ from ..base import Backend, through_modules
 from ..reference.step import ReferenceAttention
 from ..tails import Span
 from . import BUILD_ERRORS, launch
+from .experts import batch_experts, most_batched_tokens
 from .graphs import HostWatch, Recorder
 from .launch import KernelAttention
 from .layers import CompiledModel, planned_logits
@@ -75,6 +77,12 @@ class CudaBackend(Backend):
             self._give_up("its recurrent layers gather the rows' states in each call", COMPILED, GRAPHS)
         elif runner.rope_lengths:
             self._give_up("its RoPE frequencies follow the length of the sequence", GRAPHS)
+        self.graphed = runner
+        """Runs the plans of calls with up to `most_planned` tokens. Longer ones go through the modules."""
+        self.most_planned = 0 if self.spread or runner.mixers else math.inf
+        if COMPILED not in self.fallbacks and (most := most_batched_tokens(runner.model)):
+            self.graphed, self.most_planned = runner.private(), most
+            batch_experts(self.graphed.shadow)
         if compiler is None:
             self.fallbacks.setdefault(COMPILED, "the model is too small to gain from them")
         elif COMPILED not in self.fallbacks:
@@ -86,7 +94,7 @@ class CudaBackend(Backend):
         with self.lock, self.recorder.turn(), torch.inference_mode():
             if not all(map(self._reads, self.planner.shape(tokens, wanted, spans).widths)):
                 return through_modules(self.runner, spans, ReferenceAttention(spans))
-            if self.spread or self.runner.mixers:
+            if bucket(tokens) > self.most_planned:
                 return self._through_modules(spans, tokens, wanted)
             if GRAPHS not in self.fallbacks and not self.watched:
                 self._watch(self._planned(self.planner, spans, self.planner.shape(tokens, wanted, spans)))
@@ -128,7 +136,7 @@ class CudaBackend(Backend):
 
     def _forward(self, attention: KernelAttention, rope_lengths: Sequence[tuple[int, int]] = ()) -> Tensor:
         if COMPILED in self.fallbacks:
-            return planned_logits(self.runner, attention, rope_lengths)
+            return planned_logits(self.graphed, attention, rope_lengths)
         return self.compiled(attention, rope_lengths)
 
     def _run(self, spans: Sequence[Span], shape: CallShape) -> Tensor:
@@ -137,22 +145,22 @@ class CudaBackend(Backend):
         if COMPILED in self.fallbacks:
             return self._forward(*call)
         single = shape.tokens == 1
-        expected = None if single in self.checked else planned_logits(self.runner, *call)
+        expected = None if single in self.checked else planned_logits(self.graphed, *call)
         with attempt(Exception) as outcome:  # Dynamo's errors, such as its limit of compilations, share no other base
             logits = self._forward(*call)
             if expected is not None and len(expected):
                 self._compare(logits, expected)
                 self.checked.add(single)
         if outcome.failure:
-            logits = planned_logits(self.runner, *call)  # raises if the fault is not the compiler's
+            logits = planned_logits(self.graphed, *call)  # raises if the fault is not the compiler's
             self._give_up(outcome.failure, COMPILED)
         return logits
 
     def _watch(self, attention: KernelAttention) -> None:
         with attempt(*TRIAL_ERRORS) as outcome, HostWatch(self.planner.device) as watch:
-            planned_logits(self.runner, attention)
+            planned_logits(self.graphed, attention)
         if outcome.failure:
-            planned_logits(self.runner, attention)  # raises if the fault is not the watch's
+            planned_logits(self.graphed, attention)  # raises if the fault is not the watch's
         if why := outcome.failure or (watch.found and f"its forward goes through the host, in {watch.found}"):
             self._give_up(why, COMPILED, GRAPHS)  # such layers do not compile whole either
         self.watched = True

@@ -16,6 +16,7 @@ from ...errors import attempt
 from ...internals.pytorch import flash_on_cuda
 from ...kv.entries import PLACE, Entries
 from ...model.attention import AttentionParams
+from ...model.cards import has_flash
 from ..reference.causal import attend_causally
 
 LARGEST_HEAD = 256
@@ -50,7 +51,7 @@ def find(queries: Tensor, entries: Entries, params: AttentionParams) -> Flash | 
         return None
     size = queries.shape[-1]
     shaped = not params.chunked and size == entries.values.shape[-1] and size % 8 == 0 and size <= LARGEST_HEAD
-    half = queries.element_size() == 2 and queries.dtype == entries.keys.dtype == entries.values.dtype
+    half = has_flash(queries.device, queries.dtype) and queries.dtype == entries.keys.dtype == entries.values.dtype
     return _choose(queries, params) if shaped and half else None
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...internals.pytorch import flash_on_cpu
 from ...kv.quantized import QuantizedEntries, StoredEntries
-from ...model.attention import AttentionParams
+from ...model.attention import AttentionParams, widened
 
 HIDDEN = -1e30  # an additive mask; finite, so that a part with nothing visible merges with weight 0 and not NaN
 BLOCK_ELEMENTS = {True: 2**21, False: 2**26}  # logits held at once, on a CPU (within its cache) and elsewhere
@@ -49,11 +49,10 @@ def attend(
         return kernel(queries, keys, values, causal, mask, params.scaling)
     batch, heads, count, _ = queries.shape
     step = max(1, BLOCK_ELEMENTS[queries.is_cpu] // (batch * heads * keys.shape[2]))
-    outputs, totals = [], []
+    outputs, totals, keys = [], [], widened(keys)
     for first in range(0, count, step):
         rows = slice(first, first + step)
         logits = params.logits(queries[:, :, None, rows], keys)[:, :, 0]
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if mask is not None:
             logits = logits + mask.expand(-1, -1, count, -1)[:, :, rows]
         if causal:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from ...kv.entries import Entries
-from ...model.attention import AttentionParams, without_cudnn
+from ...model.attention import AttentionParams
+from .partial import attend, hide
 
 
 def attend_both_ways(
@@ -21,11 +21,8 @@ def attend_both_ways(
         for span in images:
             own = torch.arange(first + span.start, first + span.stop, device=held.device)[:, None]
             end = len(held) - queries.shape[2] + span.stop
-            mask = torch.where(own - held[:end] < (params.window or first + span.stop), 0.0, -torch.inf)
+            mask = hide(own - held[:end] >= (params.window or first + span.stop))
             mask = mask if biases is None else mask + biases[head][:end]
             k, v = (part[:end].expand(1, queries.shape[1], -1, -1) for part in (keys, values))
-            with without_cudnn:
-                output[head, :, span] = scaled_dot_product_attention(
-                    queries[None, head, :, span], k, v, mask.to(queries.dtype), scale=params.scaling
-                )[0]
+            output[head, :, span] = attend(queries[None, head, :, span], k, v, params, mask[None, None])[0][0]
     return output

@@ -23,6 +23,8 @@ class Cards:
     def __init__(self) -> None:
         self.current = 0
         """The card that "cuda" means, and that Triton launches on."""
+        self.capabilities: dict[int, tuple[int, int]] = {}
+        """Of the cards that are no H100, by their number."""
         self.target = CPU
         """Where the call in progress runs."""
         self.storages: weakref.WeakSet[Any] = weakref.WeakSet()

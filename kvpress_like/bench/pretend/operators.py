@@ -39,4 +39,6 @@ class Operators(TorchDispatchMode):
         return cards.tag(self.run(func, args, kwargs), inputs)
 
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is torch.ops.aten.histc.default:  # only CUDA's takes integers
+            return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
         return func(*args, **kwargs)

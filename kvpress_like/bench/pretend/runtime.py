@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from transformers.integrations import moe
 from transformers.utils import import_utils
 
 from ...internals.pytorch import cpu_kernels
@@ -20,7 +21,6 @@ ANSWERS = {
     "device_count": 2,
     "get_device_properties": CARD,
     "get_device_name": CARD.name,
-    "get_device_capability": (CARD.major, CARD.minor),
     "mem_get_info": (CARD.total_memory, CARD.total_memory),
     "memory_reserved": 0,
     "memory_allocated": 0,
@@ -40,6 +40,9 @@ def runtime(cards: Cards) -> Iterator[None]:
 
     functions: dict[str, Any] = {name: lambda *_, answer=answer: answer for name, answer in ANSWERS.items()}
     functions |= {"device": cards.selected, "current_device": lambda: cards.current}
+    functions["get_device_capability"] = lambda device=None: cards.capabilities.get(
+        cards.named("cuda" if device is None else device).index, (CARD.major, CARD.minor)
+    )
     with (
         asked_afresh(),
         mock.patch.multiple(torch.cuda, synchronize=lambda *_: cards.wait(), **functions),
@@ -53,7 +56,8 @@ def runtime(cards: Cards) -> Iterator[None]:
 @contextmanager
 def asked_afresh() -> Iterator[None]:
     """Transformers remembers what it has found out about the machine, which must not cross the block's edges."""
-    checks = [one for name, one in vars(import_utils).items() if "cuda" in name and hasattr(one, "cache_clear")]
+    names = vars(import_utils) | vars(moe)
+    checks = [one for name, one in names.items() if "cuda" in name and hasattr(one, "cache_clear")]
     try:
         for check in checks:
             check.cache_clear()

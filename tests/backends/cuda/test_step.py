@@ -17,7 +17,7 @@ from ...tiny import TEXT, tiny_model, tiny_pipeline, tiny_tokenizer
 from .device import DEVICE, Rerun
 
 # isort: split
-from kvpress_like.backends.cuda import graphs, step
+from kvpress_like.backends.cuda import experts, graphs, step
 from kvpress_like.backends.cuda.launch import KernelAttention
 from kvpress_like.backends.cuda.layers import planned_logits
 from kvpress_like.backends.cuda.plan import Planner
@@ -124,7 +124,7 @@ def test_windows_and_soft_caps_reach_the_kernel():
 @pytest.mark.parametrize(
     ("family", "settings", "why"),
     [
-        ("gpt_oss", {"head_dim": 16, "sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 1}, "host"),
+        ("mixtral", {"num_local_experts": 2, "num_experts_per_tok": 1, "experts_implementation": "eager"}, "host"),
         ("phi3", longrope(16), "RoPE"),
     ],
 )
@@ -135,6 +135,21 @@ def test_a_model_that_cannot_be_captured_runs_the_kernel_and_says_so(family, set
         ours = with_step(pipe)
         assert answers(pipe, *items) == expected
     assert not ours.graphs
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "compiler"),
+    [("gpt_oss", {"head_dim": 16, "sliding_window": 4}, None), ("mixtral", {}, Counting())],
+)
+def test_experts_run_in_a_graph_unless_a_call_would_copy_too_many(family, settings, compiler, monkeypatch):
+    pipe = small_pipeline(family, num_hidden_layers=1, num_local_experts=2, num_experts_per_tok=1, **settings)
+    [layer], chosen = pipe.model.model.layers, pipe.model.config._experts_implementation
+    monkeypatch.setattr(experts, "COPIED_BYTES", sum(one.nbytes for one in layer.mlp.experts.parameters()))
+    context = pipe.compress(TEXT[:9])
+    expected, ours = reference_answers(pipe, (context, "Who?")), with_step(pipe, compiler)
+    assert answers(pipe, (context, "Who?")) == expected
+    assert ([shape.tokens for shape in ours.graphs], step.GRAPHS in ours.fallbacks) == ([1], False)
+    assert pipe.model.config._experts_implementation == chosen
 
 
 def test_a_users_hook_runs_in_every_step():
