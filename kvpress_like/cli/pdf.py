@@ -18,6 +18,7 @@ from ..text_files import is_blank
 
 Box = tuple[float, float, float, float]  # left, bottom, right and top
 UNKNOWN = "\ufffd"
+PICTURES, DRAWINGS, UNMAPPED = "scans or pictures", "drawings", "fonts with no Unicode map"
 MARGIN = 0.12  # of each side: headers, page numbers and a scanner's stamp stand here
 LOGO, SCAN = 0.1, 0.5  # pictures that cover less of a page than the first are ornaments
 BACKGROUND = 200  # a picture with so many characters on it is their background
@@ -72,17 +73,45 @@ def read_pdf(stream: BinaryIO, name: object) -> str:
 
 def _read_page(document: Any, index: int) -> _Page:
     with closing(document[index]) as page:
-        notes = list(_annotations(page, document.formenv))
-        raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY)  # what stamps and signatures draw joins the page's own text
-    with closing(document[index]) as page:
-        letters = page.get_textpage()
-        text = "".join(_character(letters, at) for at in range(letters.count_chars()))
-        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").replace("\r\n", "\n")
+        text = _text(letters := _letters(page))
         unread, lost = _unread(page, letters, text)
-    drawn = " ".join(text.split())
-    notes = [note for note in notes if " ".join(note.split()) not in drawn]
+        notes = list(_annotations(page, document.formenv))
+        # This comes last, since it loses the fonts that a page inherits.
+        flattened = notes and raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS
+    if flattened:
+        drawn, pictured = _drawn_on(document, index)
+        unread = unread or (PICTURES if pictured else UNMAPPED if UNKNOWN in drawn else None)
+        words = " ".join(drawn.split())
+        notes = [drawn, *(note for note in notes if " ".join(note.split()) not in words)]
     text = "\n".join(filter(None, [text, *notes]))
     return _Page(text, unread, lost or is_blank(text.replace(UNKNOWN, "")))
+
+
+def _drawn_on(document: Any, index: int) -> tuple[str, bool]:
+    """The text that stamps and signatures draw, and if they hold a picture. Flattened, they are the last object."""
+    with closing(document[index]) as page:
+        objects = list(page.get_objects(max_depth=1))
+        if not objects or objects[-1].type != raw.FPDF_PAGEOBJ_FORM:
+            return "", False
+        for one in objects[:-1]:
+            raw.FPDFPageObj_SetIsActive(one, False)
+        return _text(_letters(page)), any(page.get_objects([raw.FPDF_PAGEOBJ_IMAGE], form=objects[-1]))
+
+
+def _letters(page: Any) -> Any:
+    """PDFium skips text of no width, such as a lone kanji whose font this machine lacks. An outline gives it some."""
+    for one in page.get_objects([raw.FPDF_PAGEOBJ_TEXT]):
+        left, _, right, _ = one.get_bounds()
+        if left == right:
+            raw.FPDFTextObj_SetTextRenderMode(one, raw.FPDF_TEXTRENDERMODE_STROKE)
+            raw.FPDFPageObj_SetStrokeWidth(one, 1)
+            raw.FPDFPageObj_Transform(one, 1, 0, 0, 1, 0, 0)  # which measures it again
+    return page.get_textpage()
+
+
+def _text(letters: Any) -> str:
+    text = "".join(_character(letters, at) for at in range(letters.count_chars()))
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").replace("\r\n", "\n")
 
 
 def _character(letters: Any, at: int) -> str:
@@ -102,6 +131,8 @@ def _annotations(page: Any, form: Any) -> Iterator[str]:
             yield field
         elif not hidden and kind not in (raw.FPDF_ANNOT_LINK, raw.FPDF_ANNOT_POPUP):
             yield _string(raw.FPDFAnnot_GetStringValue, one, b"Contents")
+            if kind == raw.FPDF_ANNOT_STAMP and not raw.FPDFAnnot_HasKey(one, b"AP"):  # a viewer draws it by its name
+                yield _string(raw.FPDFAnnot_GetStringValue, one, b"Name")
         if hidden or field:
             raw.FPDFAnnot_SetFlags(one, raw.FPDF_ANNOT_FLAG_HIDDEN)
         raw.FPDFPage_CloseAnnot(one)
@@ -142,7 +173,7 @@ def _unread(page: Any, letters: Any, text: str) -> tuple[str | None, bool]:
 
     n_letters, objects, whole = len("".join(text.split())), list(page.get_objects()), page.get_bbox()
     if 2 * text.count(UNKNOWN) > n_letters:
-        return "fonts with no Unicode map", True
+        return UNMAPPED, True
     texts = (one for one in objects if one.type == raw.FPDF_PAGEOBJ_TEXT)
     if not any(raw.FPDFTextObj_GetTextRenderMode(one) == raw.FPDF_TEXTRENDERMODE_INVISIBLE for one in texts):  # OCR's
         pictures = [_bounds(one) for one in objects if one.type == raw.FPDF_PAGEOBJ_IMAGE]
@@ -150,11 +181,11 @@ def _unread(page: Any, letters: Any, text: str) -> tuple[str | None, bool]:
             _area(box) for box in pictures if _area(box) < LOGO * _area(whole) or written_on(box) < BACKGROUND
         )
         if covered >= LOGO * _area(whole) or (pictures and not n_letters):
-            return "scans or pictures", covered >= SCAN * _area(whole) and not written_on(whole)
+            return PICTURES, covered >= SCAN * _area(whole) and not written_on(whole)
         segments = sum(raw.FPDFPath_CountSegments(one) for one in objects if one.type == raw.FPDF_PAGEOBJ_PATH)
         if segments > GLYPH * (n_letters + 1):
-            return "drawings", segments > OUTLINED and not written_on(whole)
-    return "fonts with no Unicode map" if UNKNOWN in text else None, False
+            return DRAWINGS, segments > OUTLINED and not written_on(whole)
+    return UNMAPPED if UNKNOWN in text else None, False
 
 
 def _bounds(one: Any) -> Box:

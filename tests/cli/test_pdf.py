@@ -35,19 +35,19 @@ def stream(content, keys=""):
 
 
 def pdf(*pages, inner="", notes=(), form=False, page_keys="", root="", trailer=""):
-    """Object 3 is a form that draws `inner`. The `notes` are annotations of the first page."""
+    """Object 3 is a form that draws `inner`. The `notes` are on the first page. All pages inherit their fonts."""
     listed = " ".join(f"{4 + n} 0 R" for n in range(len(notes)))
     first = 4 + len(notes)
     kids = " ".join(f"{first + 2 * n} 0 R" for n in range(len(pages)))
     objects = [
         f"<< /Type /Catalog /Pages 2 0 R {root} {f'/AcroForm << /Fields [{listed}] >>' if form else ''} >>",
-        f"<< /Type /Pages /Kids [{kids}] /Count {len(pages)} /MediaBox [0 0 600 800] >>",
+        f"<< /Type /Pages /Kids [{kids}] /Count {len(pages)} /MediaBox [0 0 600 800] {RESOURCES} >>",
         stream(inner, f"/Type /XObject /Subtype /Form /BBox [0 0 600 800] {RESOURCES}"),
         *(f"<< /Type /Annot /Rect [50 {20 * n} 350 {20 * n + 18}] {note} >>" for n, note in enumerate(notes, 5)),
     ]
     for n, content in enumerate(pages):
         keys = f"/Contents {first + 2 * n + 1} 0 R /Annots [{'' if n else listed}] {page_keys}"
-        objects += [f"<< /Type /Page /Parent 2 0 R {RESOURCES} {keys} >>", stream(content)]
+        objects += [f"<< /Type /Page /Parent 2 0 R {keys} >>", stream(content)]
     text, table = "%PDF-1.7\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
     for number, one in enumerate(objects, 1):
         table += f"{len(text):010} 00000 n \n"
@@ -65,9 +65,14 @@ def read(tmp_path):
     return text_of
 
 
+STAMP = "/Subtype /Stamp /AP << /N 3 0 R >>"
 READ = {
     "ligatures": (pdf(typed(r"A \256ne \257at")), "A fine flat"),
     "japanese": (pdf(typed("<93fa967b8cea>", font="Kanji")), "日本語"),
+    "kanji_one_by_one": (
+        pdf("BT /Kanji 12 Tf 100 400 Td <93fa> Tj 12 0 Td <967b> Tj 12 0 Td <8cea> Tj ET"),
+        "日本語",
+    ),
     "rotated_text": (pdf(typed("Level") + typed("Upwards", -300, more="0 1 -1 0 0 0 Tm")), "Level Upwards"),
     "rotated_page": (pdf(typed("Sideways"), page_keys="/Rotate 90"), "Sideways"),
     "in_a_form": (pdf("/Inner Do", inner=typed("Nested")), "Nested"),
@@ -75,7 +80,9 @@ READ = {
     "blank_page": (pdf(typed("One"), "1 g 0 0 600 800 re f", typed("Three")), "One Three"),
     "logo": (pdf(picture(150, 60) + typed("Dear Ines")), "Dear Ines"),
     "after_ocr": (pdf(picture() + typed("Recognised", more="3 Tr")), "Recognised"),
-    "stamp": (pdf(typed("Bill"), inner=typed("PAID"), notes=["/Subtype /Stamp /AP << /N 3 0 R >>"]), "Bill PAID"),
+    "stamp": (pdf(typed("Bill"), inner=typed("PAID"), notes=[STAMP]), "Bill PAID"),
+    "stamp_by_name": (pdf(typed("Bill"), notes=["/Subtype /Stamp /Name /Approved"]), "Bill Approved"),
+    "stamped_japanese": (pdf(typed("<93fa>", font="Kanji"), inner=typed("OK"), notes=[STAMP]), "日 OK"),
     "typed_on": (pdf("", notes=["/Subtype /FreeText /Contents (Due in May)"]), "Due in May"),
     "typed_on_and_drawn": (
         pdf("", inner=typed("Due in May"), notes=["/Subtype /FreeText /Contents (Due in May) /AP << /N 3 0 R >>"]),
@@ -147,10 +154,18 @@ def test_unreadable_pages_are_named_and_refused_if_they_are_most(read, name):
         read(pdf(page, page, PROSE, page, inner=inner))
 
 
-@pytest.mark.parametrize("more", [picture(600, 300), typed("<0024>", 100, "Unmapped")], ids=["picture", "font"])
-def test_a_page_that_is_read_in_part_is_named(read, more):
+@pytest.mark.parametrize(
+    "data",
+    [
+        pdf(PROSE + picture(600, 300)),
+        pdf(PROSE + typed("<0024>", 100, "Unmapped")),
+        pdf(PROSE, inner=picture(), notes=[STAMP]),
+    ],
+    ids=["picture", "font", "stamp"],
+)
+def test_a_page_that_is_read_in_part_is_named(read, data):
     with pytest.warns(UserWarning, match="any text in .* on page 1"):
-        assert read(pdf(PROSE + more)).count("binds") == 9
+        assert read(data).count("binds") == 9
 
 
 def test_attached_files_are_named(read):
