@@ -7,6 +7,7 @@ from typing import BinaryIO
 import regex
 
 CHUNK = 2**20  # characters
+ADVICE = "If it holds text, save it as plain text in UTF-8"
 
 
 def read_utf8(stream: BinaryIO, name: object) -> str:
@@ -15,10 +16,10 @@ def read_utf8(stream: BinaryIO, name: object) -> str:
     try:
         for chunk in iter(partial(text.read, CHUNK), ""):
             if "\0" in chunk:
-                raise UnicodeError
+                raise ValueError(f"{name} is not UTF-8 text: it has NUL bytes, as a binary or UTF-16 does. {ADVICE}")
             chunks.append(chunk)
-    except UnicodeError:
-        raise ValueError(f"{name} is not UTF-8 text: if it holds text, save it as plain text in UTF-8") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{name} is not UTF-8 text. {ADVICE}") from None
     finally:
         text.detach()
     return "".join(chunks)

@@ -112,10 +112,8 @@ def _page_numbers(image: Any) -> list[int]:
 
     if image.format != "TIFF":
         return [0, 1] if getattr(image, "is_animated", False) else [0]
-    kinds = [
-        page.tag_v2.get(ExifTags.Base.NewSubfileType, 0)
-        for page in islice(ImageSequence.Iterator(image), 2 * MOST_PAGES + 1)
-    ]
+    frames: Iterator[Any] = islice(ImageSequence.Iterator(image), 2 * MOST_PAGES + 1)
+    kinds = [frame.tag_v2.get(ExifTags.Base.NewSubfileType, 0) for frame in frames]
     if not (numbers := [number for number, kind in enumerate(kinds) if not kind & 1]):
         raise UnidentifiedImageError  # a camera's raw file, of which Pillow sees only the preview
     return numbers
