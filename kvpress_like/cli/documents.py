@@ -126,17 +126,28 @@ def _left_out(path: Path, seen: set[Path]) -> str | None:
     return None
 
 
-def _read(file: Path) -> Any:
-    """A text or a saved context, told by its first bytes. It is opened once, since it may be a pipe."""
+def read_text(file: Path) -> str:
+    """Of a UTF-8 file or a PDF, or of standard input for "-". It is opened once, since it may be a pipe."""
     if str(file) == "-":
         return _text(sys.stdin.buffer, "standard input")
     with file.open("rb") as stream:
-        # A saved context begins with its header's length in eight bytes, and then the header's JSON.
-        if file.suffix != SAVED and not (file.is_file() and stream.peek()[4:10] == b'\0\0\0\0{"'):
-            return _text(stream, str(file))
+        return _text(stream, str(file))
+
+
+def _read(file: Path) -> Any:
+    if not (file.suffix == SAVED or _is_saved(file)):
+        return read_text(file)
     from ..kv.context import CompressedContext
 
     return CompressedContext.load(file)
+
+
+def _is_saved(file: Path) -> bool:
+    """A saved context begins with its header's length in eight bytes, and then the header's JSON."""
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return stream.read(10)[4:] == b'\0\0\0\0{"'
 
 
 def _text(stream: Any, name: str) -> str:
