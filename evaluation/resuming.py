@@ -22,7 +22,7 @@ from .store import (
 )
 
 Manifest = Mapping[str, Any]
-ADDED_LATER = {"model_digest"}  # parts of a run's identity that older folders lack
+ADDED_LATER = {"model_digest", "model_identity"}  # parts of a run's identity that older folders lack
 DIGESTS = ("press_files", "loaded_files")  # each maps names to digests of files
 
 
