@@ -3,19 +3,23 @@
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..model.prompts import AnswerStart, Prompts
-from ..model.reasoning import ANALYSIS, REASONING
+from ..model.reasoning import ANALYSIS, MESSAGE_END, REASONING
+from ..model.schemas import check_schema
 
 # With free whitespace between its tokens, a model that is unsure may write nothing else until its budget ends.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 COMBINING = {"anyOf", "oneOf", "$ref", "minProperties"}
 ANY_TEXT = r"/(.|\n)*/"
+MAX_GRAMMAR = 500_000  # the characters of all its schemas
+NAMED = ("properties", "patternProperties", "$defs", "definitions")  # the keywords that hold schemas by name
+DATA = ("const", "enum", "default", "examples")
 
 
 class Grammars:
@@ -39,17 +43,50 @@ class Grammars:
         schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
         if not isinstance(schema, Mapping):
             raise TypeError(f"a JSON schema must be a dict or a pydantic model, not {schema!r:.60}")
+        check_schema(schema)
+        schema = self._with_known_patterns(schema, exact)
         settings = LAYOUT | {"lenient": not exact, "coerce_one_of": not exact}
         schema = schema if '"allOf"' in json.dumps(schema) else _closed(schema)
         return f"%json {json.dumps({**schema, 'x-guidance': settings})}"
+
+    def _with_known_patterns(self, schema: Any, exact: bool) -> Any:
+        """llguidance passes over no pattern that it cannot enforce, such as one that looks ahead."""
+        if not isinstance(schema, Mapping):
+            return [self._with_known_patterns(one, exact) for one in schema] if isinstance(schema, list) else schema
+        kept = dict(schema)
+        for keyword, value in schema.items():
+            if keyword in NAMED and isinstance(value, Mapping):
+                kept[keyword] = {name: self._with_known_patterns(part, exact) for name, part in value.items()}
+            elif keyword not in DATA:
+                kept[keyword] = self._with_known_patterns(value, exact)
+        if isinstance(pattern := schema.get("pattern"), str) and not self._enforces(pattern, exact):
+            del kept["pattern"]
+        names = schema.get("patternProperties")
+        if isinstance(names, Mapping) and not all(self._enforces(name, exact) for name in names):
+            del kept["patternProperties"]
+            kept["additionalProperties"] = True
+        return kept
+
+    def _enforces(self, pattern: str, exact: bool) -> bool:
+        from llguidance import LLMatcher
+
+        error = LLMatcher.validate_grammar(f"start: %json {json.dumps({'type': 'string', 'pattern': pattern})}")
+        if error and exact:
+            raise ValueError(f"the schema cannot be enforced, because of the pattern {pattern!r:.200}: {_cause(error)}")
+        return not error
 
     def literal(self, text: str) -> str:
         """This very text, with its control tokens as tokens."""
         return " ".join(self._token(part) or json.dumps(part) for part in self._added.split(text) if part)
 
-    def compile(self, answer: str = "", calls: str = "") -> "Grammar":
-        """Accepts a final answer of the one form, or calls of tools in the other. Either may follow reasoning."""
-        grammar = Grammar(self, answer, calls)
+    def compile(self, answer: str = "", calls: str = "", thinking: bool = False) -> "Grammar":
+        """Accepts a final answer of the one form, or calls of tools in the other. Either may follow reasoning.
+
+        `thinking` lets the model reason even if the end of the prompt does not show that it is asked to.
+        """
+        if len(answer) + len(calls) > MAX_GRAMMAR:
+            raise ValueError(f"the schemas are too large: together they have more than {MAX_GRAMMAR:,} characters")
+        grammar = Grammar(self, answer, calls, thinking)
         grammar.matcher(AnswerStart())
         return grammar
 
@@ -58,7 +95,7 @@ class Grammars:
         opening = start.reasoning or start.invited
         if not opening:
             return 'thought: ""'
-        closing = "<|end|><|start|>assistant" if opening == ANALYSIS else REASONING[opening]
+        closing = MESSAGE_END if opening == ANALYSIS else REASONING[opening]
         # Text never holds a control token. A marker in plain text must be told to end at its first match.
         lazy = "" if self.literal(closing).startswith("<") else "[lazy]"
         gap = "" if opening == ANALYSIS else r" /\n{1,2}/?"
@@ -84,10 +121,13 @@ class Grammar:
     grammars: Grammars
     answer: str
     calls: str
+    thinking: bool
 
     def matcher(self, start: AnswerStart) -> Any:
         from llguidance import LLMatcher, LLParserLimits
 
+        if self.thinking and not start.begun:
+            start = replace(start, invited=self.grammars.prompts.reasoning_marker)
         grammars, framed = self.grammars, ANALYSIS in (start.reasoning, start.invited)
         header = grammars.literal(REASONING[ANALYSIS]) if framed else ""
         forms = " | ".join(filter(None, [self.answer and f"{header} {self.answer}", self.calls]))
@@ -145,4 +185,10 @@ def _closed(schema: Any) -> Any:
 
 def _check(matcher: Any) -> None:
     if matcher.is_error():
-        raise ValueError(f"the schema cannot be enforced: {matcher.get_error().strip().splitlines()[0]:.300}")
+        raise ValueError(f"the schema cannot be enforced: {_cause(matcher.get_error())}")
+
+
+def _cause(error: str) -> str:
+    """One line of llguidance's message, which goes on to quote the grammar. A pattern's fault has a line of its own."""
+    lines = error.strip().splitlines()
+    return next((line.removeprefix("error: ") for line in lines if line.startswith("error: ")), lines[0])[:300]

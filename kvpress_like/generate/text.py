@@ -1,10 +1,12 @@
 """An answer's text as it grows: detokenizing, finding stop strings, and holding back what is not yet certain."""
 
+from bisect import bisect_right
 from collections.abc import Container, Sequence
 from typing import Protocol
 
 from ..model.prompts import AnswerStart
-from ..model.reasoning import REASONING
+from ..model.reasoning import THOUGHT
+from ..model.splitting import Splitter
 
 INCOMPLETE = "\ufffd"  # what the bytes of an unfinished character decode to
 
@@ -26,7 +28,7 @@ class AnswerText:
         self.raw = ""
         self._hidden: list[tuple[int, int, str]] = []  # spans of `raw`, and what is shown in their place
         self._in_header = False
-        self._released = 0
+        self._released = self._last_special = 0
         self._closed = False
         # A token's text depends on the one before it, so a short window is decoded: the tokens that last gave
         # text, then those from `_fresh` on. `_taken` characters of its text are in `raw` already.
@@ -46,7 +48,15 @@ class AnswerText:
         self._take(whole=special)
         if special:
             self._hidden.append((start, len(self.raw), "\n\n" if frame == "<|end|>" else ""))
+            self._last_special = start
+        elif self._hidden and self._in_name:
+            self._hidden.append((start, len(self.raw), ""))  # so does Gemma 4 name its channel
         return before
+
+    @property
+    def _in_name(self) -> bool:
+        name = f"{THOUGHT}\n"
+        return len(self.raw) - self._last_special <= len(name) and name.startswith(self.raw[self._last_special :])
 
     def _take(self, whole: bool) -> None:
         if self._fresh == len(self._window):
@@ -75,19 +85,12 @@ class AnswerText:
 
     @property
     def text(self) -> str:
-        return self._visible(0, len(self.raw))
+        return self.visible(0, len(self.raw))
 
     def split(self) -> tuple[str, str]:
         """The reasoning and the final answer, which is empty if the reasoning has not ended."""
-        opened, begin = self.start.reasoning, 0
-        if not opened:
-            opened = next(filter(self.raw.lstrip().startswith, REASONING), "")
-            begin = self.raw.find(opened) + len(opened)
-        if not opened:
-            return "", self.text
-        reasoning, closer, _ = self.raw[begin:].partition(REASONING[opened])
-        end = begin + len(reasoning)
-        return self._visible(begin, end).strip(), self._visible(end + len(closer), len(self.raw)).lstrip()
+        said = Splitter(self.visible, self.start.reasoning).feed(self.raw, ended=True)
+        return said.reasoning, said.text
 
     def release(self, raw: bool = False) -> str:
         """The text that has become certain since the last call. With `raw` it shows special tokens."""
@@ -97,12 +100,13 @@ class AnswerText:
             open_ = (at for at in range(first, end) if any(stop.startswith(self.raw[at:]) for stop in self.stops))
             end = next(open_, end)
         start, self._released = self._released, end
-        return self.raw[start:end] if raw else self._visible(start, end)
+        return self.raw[start:end] if raw else self.visible(start, end)
 
-    def _visible(self, start: int, end: int) -> str:
+    def visible(self, start: int, end: int) -> str:
+        """A span of `raw` as the answer shows it."""
         pieces = []
-        for low, high, shown in self._hidden:
-            if high > start and low < end:
+        for low, high, shown in self._hidden[bisect_right(self._hidden, start, key=lambda span: span[1]) :]:
+            if high > start and max(low, start) < end:
                 pieces.append(self.raw[start:low] + (shown if low >= start else ""))
                 start = high
         return "".join([*pieces, self.raw[start:end]])

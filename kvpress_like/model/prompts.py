@@ -4,9 +4,10 @@ import copy
 import warnings
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import accumulate, takewhile
+from itertools import accumulate, islice, takewhile
 from os.path import commonprefix
 from typing import Any, Protocol
 
@@ -24,12 +25,12 @@ from .content import (
     without_images,
 )
 from .excerpt import Messages, chat_excerpt, cut_chat, excerpt
+from .history import SYSTEM, adapted, normalized
 from .images import Image, ImageToken, carrying, written_out
 from .processor import ImageProcessor
-from .reasoning import ANALYSIS, MARKERS, REASONING, left_open, reasoning_end
+from .reasoning import ANALYSIS, CHANNEL, MARKERS, REASONING, left_open, reasoning_end
 from .template import Template
 
-SYSTEM = ("system", "developer")
 JOINT = ("lead", "after", "trim")  # the notes on how text joins onto the template's own
 Allowed = bool | Sequence[str]
 """The control tokens that act in a user's text: all, none, or those listed."""
@@ -79,6 +80,8 @@ class AnswerStart:
     """The tokens that frame gpt-oss's messages, by id."""
     invited: str = ""
     """The marker of the reasoning that the model is asked to open itself."""
+    begun: bool = False
+    """Whether the prompt holds the end of the reasoning, or the start of the answer."""
 
 
 class Prompts(Codec):
@@ -99,12 +102,21 @@ class Prompts(Codec):
         names = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
         self._channels = {self.control_ids[n]: n for n in names} if self.control_ids.keys() >= {*names} else {}
         framed = self._channels and "<|channel|>" in markup
-        self._opening = ANALYSIS if framed else next((marker for marker in REASONING if marker in known), "")
+        sources = (f"{markup}{self.template.source}", known)  # a vocabulary may have markers that it does not use
+        found = (marker for source in sources for marker in REASONING if marker in source)
+        self.reasoning_marker = ANALYSIS if framed else next(found, "")
 
     def using(self, **variables: Any) -> "Prompts":
         """The same with more variables for the template, such as `tools`. Their strings are a user's text."""
         prompts = copy.copy(self)
         prompts.template = Template(self.tokenizer, self._escape_all(variables, ()), self.template.for_parts)
+        return prompts
+
+    def asked_by(self, name: str | None) -> "Prompts":
+        """The same for a question whose message has this `name`."""
+        prompts = copy.copy(self)
+        prompts.template = copy.copy(self.template)
+        prompts.template.asker = {"name": self.escape(name)} if name else {}
         return prompts
 
     def frame(self, enable_thinking: bool = False) -> tuple[str, str]:
@@ -124,9 +136,11 @@ class Prompts(Codec):
         return [] if too_many or excerpt(self.tokenizer, text, n_tokens) is not text else context
 
     def parsed(self, messages: Messages) -> Messages:
-        """With each content checked, and in the form that the other methods take."""
+        """With each message checked, and in a form that the template and the other methods take."""
+        messages = normalized(messages)
         contents = (parse_content(m.get("content"), f"message {i}", self.processor) for i, m in enumerate(messages))
-        return [{**message, "content": content} for message, content in zip(messages, contents, strict=True)]
+        messages = [{**message, "content": content} for message, content in zip(messages, contents, strict=True)]
+        return adapted(messages, self.template) if self.template.exists else messages
 
     def split_turn(self, content: Content) -> tuple[Messages, str]:
         """A user's turn as what belongs to the context, which is all up to its last image, and the question."""
@@ -157,8 +171,10 @@ class Prompts(Codec):
         text, closing = self.template.around(history, document, thinking)
         notes: dict[str, Any] = {}
         if history:
-            other, switched = self.template.around(history, document, not thinking)
-            notes["switched"] = switched if other == text else None
+            notes["switched"] = None
+            with suppress(ValueError):  # the template may take these messages only as they are asked for
+                other, switched = self.template.around(history, document, not thinking)
+                notes["switched"] = switched if other == text else None
             notes["messages"] = [{**message, "content": without_images(message["content"])} for message in messages]
         if images := [part.get("image") for one in contents for part in as_parts(one) if part["type"] == "image"]:
             text = written_out(text, images)
@@ -261,21 +277,27 @@ class Prompts(Codec):
         text, closings = self.decode(prompt), self.template.closings
         # What comes before the closing's first piece is the user's, whose markers open nothing.
         ending = next(filter(None, map(str.strip, self.pieces(closings[False]))), closings[False])
-        turn = text[max(0, text.rfind(ending)) :]
-        spaceless = turn.replace(" ", "")  # decoding may put a space beside a control token
+        # After a tool's result there may be no such piece, but there is a control token.
+        controls = (piece for piece in reversed(self.pieces(text)[1::2]) if piece not in "".join(MARKERS))
+        turn = text[max(0, text.rfind(ending), *(text.rfind(piece) for piece in islice(controls, 1))) :]
+        spaceless = text.replace(" ", "")  # decoding may put a space beside a control token
         plain, thinking = (self.template.exists and spaceless.endswith(c.replace(" ", "").lstrip()) for c in closings)
-        invited = self._opening if thinking and (self._opening == ANALYSIS or closings[True] != closings[False]) else ""
-        return AnswerStart(() if plain or thinking else self.encode("a"), left_open(turn), self._channels, invited)
+        invites = thinking and (self.reasoning_marker == ANALYSIS or closings[True] != closings[False])
+        fresh = plain or thinking or not self.pieces(turn)[-1]
+        after, begun = () if plain or thinking else self.encode("a"), bool(reasoning_end(turn)) or not fresh
+        return AnswerStart(after, left_open(turn), self._channels, self.reasoning_marker * invites, begun)
 
-    def after_tools(self, messages: Messages, enable_thinking: bool, allowed: Allowed) -> tuple[list[int], int]:
-        """The ids of a chat that ends with results of tools, and how many of them are its context.
+    def whole(self, messages: Messages, thinking: bool, allowed: Allowed, prefix: str) -> tuple[list[int], int]:
+        """The ids of a chat that ends with no user's turn but with results of tools, say, and how many are its context.
 
-        That is all before these results, or in a chat with images, all up to the last image.
+        That is all before the last messages, or in a chat with images, all up to the last image.
         """
-        before, whole = self.template.after_tools(self._escape_chat(messages, allowed), enable_thinking)
+        before, whole = self.template.before_last(self._escape_chat(messages, allowed), thinking)
+        if prefix:
+            whole = self.template.begin_answer(whole, self._escape_turn("assistant", prefix, allowed), thinking)
         if not (images := chat_images(messages)):
             ids = self.encode_start(whole)
-            return ids, len(commonprefix([ids, self.encode_start(before)]))  # noqa: RUF071
+            return ids, len(commonprefix([ids[:-1], self.encode_start(before)]))  # noqa: RUF071
         ids = carrying(self.encode_start(written_out(whole, images)), images)
         return ids, 1 + max(at for at, token in enumerate(ids) if isinstance(token, ImageToken))
 
@@ -297,7 +319,7 @@ class Prompts(Codec):
     def _escape_turn(self, role: str, text: str, allowed: Allowed) -> str:
         """The markers of reasoning are the assistant's own, and the template must see them to drop what they hold."""
         if role == "assistant" and allowed is not True:
-            allowed = [*(allowed or ()), *MARKERS]
+            allowed = [*(allowed or ()), *MARKERS, CHANNEL]
         return self.escape(text, allowed)
 
     def head(self, ids: Sequence[int], size: int) -> Sequence[int]:

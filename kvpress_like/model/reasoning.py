@@ -1,11 +1,15 @@
 """The markers that thinking models put around their reasoning."""
 
 ANALYSIS = "<|channel|>analysis<|message|>"  # gpt-oss's
+MESSAGE_END = "<|end|><|start|>assistant"
+CHANNEL = "<|channel>"
+THOUGHT = f"{CHANNEL}thought"  # Gemma 4's
 REASONING = {
     "<think>": "</think>",
     "[THINK]": "[/THINK]",
     "<seed:think>": "</seed:think>",
     "◁think▷": "◁/think▷",
+    THOUGHT: "<channel|>",
     ANALYSIS: "<|channel|>final<|message|>",
 }
 """What opens the reasoning, and what closes it."""

@@ -1,11 +1,16 @@
 """What a chat template writes around a user's text, found by rendering it with stand-ins."""
 
+import inspect
+import re
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import takewhile
 from os.path import commonprefix
 from typing import Any
+
+from jinja2.defaults import DEFAULT_NAMESPACE
 
 from .codec import added_tokens, decode_runs
 from .content import AN_IMAGE, Content, as_parts, with_text
@@ -14,6 +19,7 @@ from .reasoning import MARKERS, REASONING, left_open
 
 # They are random, so no text can hold them by design or by chance.
 _QUESTION, _OTHER = (f"x{secrets.token_hex(12)}x" for _ in range(2))
+RESERVED = ("messages", "conversations", "self", "raise_exception", "strftime_now")
 
 
 class Template:
@@ -24,7 +30,12 @@ class Template:
     ) -> None:
         """`for_parts` is a processor's template, to use in place of the tokenizer's. It may not take plain strings."""
         self.tokenizer, self.variables, self.for_parts = tokenizer, variables or {}, for_parts
-        self._jinja = bool(for_parts or getattr(tokenizer, "chat_template", None))
+        self.source = str(for_parts or getattr(tokenizer, "chat_template", None) or "")
+        self.asker: Mapping[str, str] = {}
+        """More fields for the message that holds the question."""
+        self.needs: dict[Any, bool] = {}
+        """Which changes to a history it has been found to need."""
+        self._jinja = bool(self.source)
         self.exists = self._jinja or (added_tokens(tokenizer) is None and hasattr(tokenizer, "apply_chat_template"))
         self.closings = [self.around([], "", thinking)[1] for thinking in (False, True)]
         """What follows a lone question, without and with thinking."""
@@ -35,19 +46,37 @@ class Template:
             if history or not isinstance(start, str):
                 raise ValueError("chat messages need a tokenizer with a chat template, and this one has none")
             return (getattr(self.tokenizer, "bos_token", None) or "") + start, "\n"
-        parts = self.render([*history, _said("user", with_text(start, _QUESTION))], thinking).split(_QUESTION)
+        asking = {**_said("user", with_text(start, _QUESTION)), **self.asker}
+        parts = self.render([*history, asking], thinking).split(_QUESTION)
         if len(parts) != 2:
             raise ValueError("the model's chat template does not write the user's message exactly once")
         return parts[0], parts[1]
 
-    def after_tools(self, messages: Messages, thinking: bool) -> tuple[str, str]:
-        """The text of a chat that ends with results of tools: before the first of these, and all of it."""
-        first = 1 + max((i for i, message in enumerate(messages) if message["role"] != "tool"), default=-1)
+    def before_last(self, messages: Messages, thinking: bool) -> tuple[str, str]:
+        """The text of a chat before its last message, or before the results of tools that end it, and all of it."""
+        results = sum(1 for _ in takewhile(lambda message: message["role"] == "tool", reversed(messages)))
+        first, whole = len(messages) - max(results, 1), self.render(messages, thinking, asking=True)
         marked = [*messages[:first], {**messages[first], "content": _OTHER}, *messages[first + 1 :]]
-        before, found, _ = self.render(marked, thinking).partition(_OTHER)
-        if not found:
+        try:
+            before, found, _ = self.render(marked, thinking, asking=True).partition(_OTHER)
+        except ValueError:  # it wants that very content, such as none beside a call
+            return whole.removesuffix(self.closings[thinking]), whole
+        if results and not found:
             raise ValueError("the model's chat template has no place for the result of a tool")
-        return before, self.render(messages, thinking)
+        return before if found else whole.removesuffix(self.closings[thinking]), whole
+
+    def reads(self, name: str) -> bool:
+        """Whether its source has this word."""
+        return re.search(rf"(?<!\w){re.escape(name)}(?!\w)", self.source) is not None
+
+    def quotes(self, text: str) -> bool:
+        """Whether its source has this string, as it has one that it compares a role or a variable with."""
+        return f"'{text}'" in self.source or f'"{text}"' in self.source
+
+    def reserves(self, name: str) -> bool:
+        """Whether a variable of this name would replace the chat, a special token, or a part of the machinery."""
+        own = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+        return name in {*own, *RESERVED, *DEFAULT_NAMESPACE} or name.endswith(("_token", "_special_tokens"))
 
     @cached_property
     def takes_tools(self) -> bool:
@@ -66,8 +95,10 @@ class Template:
 
     def opening(self, history: Messages, thinking: bool) -> str:
         """The text before the first message that is written, which may not be the first that is given."""
-        blanked = [_said(message["role"], _OTHER) for message in history]
-        return self.around(blanked, "", thinking)[0].partition(_OTHER)[0]
+        blanked = [one if one.get("tool_calls") else {**one, "content": _OTHER} for one in history]
+        with suppress(ValueError):
+            return self.around(blanked, "", thinking)[0].partition(_OTHER)[0]
+        return self.around([], "", thinking)[0]  # it wants the contents as they are
 
     def markup(self) -> str:
         """A sample of all that the template writes between turns."""
@@ -110,8 +141,9 @@ class Template:
                 return reply if found else None
         return None
 
-    def render(self, messages: Messages, thinking: bool) -> str:
-        apply, asking = self.tokenizer.apply_chat_template, messages[-1]["role"] != "assistant"
+    def render(self, messages: Messages, thinking: bool, asking: bool = False) -> str:
+        """It ends with the start of a reply, unless the last message is the assistant's and it is not `asking`."""
+        apply, asking = self.tokenizer.apply_chat_template, asking or messages[-1]["role"] != "assistant"
         try:
             if self._jinja:  # templates name the switch in either way
                 switches = {"enable_thinking": thinking, "thinking": thinking, **self.variables}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, Field, PrivateAttr, ValidationError, field_validator, model_validator
 
@@ -41,10 +42,17 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "verbosity": ("medium",),
 }
-MAX_BIASES, MAX_CONTEXTS = 4096, 16
+# Options that Ollama's clients still send, and that Ollama itself no longer acts on.
+RETIRED = {
+    *("mirostat", "mirostat_tau", "mirostat_eta", "tfs_z", "typical_p", "penalize_newline", "numa", "low_vram"),
+    *("f16_kv", "use_mlock", "logits_all", "vocab_only", "embedding_only"),
+}
+MAX_BIASES, MAX_CONTEXTS, MAX_NOTES = 4096, 16, 32
+MAX_VARIABLES, MAX_VARIABLES_SIZE = 64, 65_536
 Model = TypeVar("Model", bound=Strict)
 TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS = get_args(Effort)
 
 
 class JsonSchema(Annotatable):
@@ -89,16 +97,23 @@ class Compression(Strict):
     enable_thinking: bool | None = None
     allow_special_tokens: bool | None = None
 
-    nested: ClassVar[tuple[str, ...]] = ("chat_template_kwargs",)
-    """Objects whose fields count as the request's own."""
+    has_options: ClassVar[bool] = False
+    """Whether the fields in Ollama's `options` count as the request's own."""
     _spellings: dict[str, str] = PrivateAttr(default_factory=dict)
+    _ignored: list[str] = PrivateAttr(default_factory=list)
 
     @classmethod
     def parse(cls, body: Mapping[str, Any]) -> Self:
         given: dict[str, Any] = {}
         spellings: dict[str, str] = {}
+        ignored, known = [], {*cls.model_fields, *SYNONYMS, *HARMLESS}
         for spelling, name, value in cls._flattened(body):
-            if value is None or (name in HARMLESS and name not in cls.model_fields):
+            if value is None:
+                continue
+            if cls.has_options and (name in RETIRED or (name not in known and spelling == f"options.{name}")):
+                ignored.append(spelling)
+                continue
+            if name in HARMLESS and name not in cls.model_fields:
                 continue
             if name in UNSUPPORTED and name not in cls.model_fields:
                 if value not in UNSUPPORTED[name]:
@@ -111,18 +126,28 @@ class Compression(Strict):
                 raise refused(spelling, f"contradicts {spellings[name]}: give one of them")
             given[name], spellings[name] = value, spelling
         request = validated(cls, given, spellings)
-        request._spellings = spellings  # noqa: SLF001
+        request._spellings, request._ignored = spellings, ignored  # noqa: SLF001
         return request
 
     @classmethod
     def _flattened(cls, body: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
         """Each field's full name as the client wrote it, its own name, and its value."""
-        fields = [(name, name, value) for name, value in body.items() if name not in cls.nested]
-        for outer in cls.nested:
+        outers = ["chat_template_kwargs", *["options"] * cls.has_options]
+        for outer in outers:
             if not isinstance(body.get(outer), dict | None):
                 raise refused(outer, "must be an object")
-            fields += [(f"{outer}.{name}", name, value) for name, value in (body.get(outer) or {}).items()]
-        return fields
+        fields = [(name, name, value) for name, value in body.items() if name not in outers]
+        if cls.has_options:
+            fields += [(f"options.{name}", name, value) for name, value in (body.get("options") or {}).items()]
+        variables = {}
+        for name, value in (body.get("chat_template_kwargs") or {}).items():
+            if name in ("enable_thinking", "think") or (name == "reasoning_effort" and value in (None, *EFFORTS)):
+                fields.append((f"chat_template_kwargs.{name}", name, value))
+            elif name == "thinking" and isinstance(value, bool | None):
+                fields.append((f"chat_template_kwargs.{name}", "enable_thinking", value))
+            else:
+                variables[name] = value
+        return [*fields, ("chat_template_kwargs", "chat_template_kwargs", variables or None)]
 
     def spelled(self, name: str) -> str:
         """A field's name as this client wrote it."""
@@ -174,6 +199,7 @@ class Generation(Compression):
     num_ctx: int | None = Field(None, ge=1)
     think: bool | Effort | None = None
     reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[Annotated[str, Field(max_length=100)], Any] = Field({}, max_length=MAX_VARIABLES)
 
     media_type: ClassVar[str]
     """Of a streamed response."""
@@ -190,6 +216,13 @@ class Generation(Compression):
             raise ValueError(f"it may hold {MAX_BIASES} tokens")
         return bias
 
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _small(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        if len(json.dumps(variables, ensure_ascii=False)) > MAX_VARIABLES_SIZE:
+            raise ValueError(f"it may have {MAX_VARIABLES_SIZE:,} characters as JSON")
+        return variables
+
     def model_post_init(self, context: Any) -> None:
         if self.top_logprobs and not self.wants_logprobs:
             raise refused("top_logprobs", "needs logprobs")
@@ -199,8 +232,22 @@ class Generation(Compression):
 
     @property
     def sets_reasoning(self) -> bool:
-        """Whether it uses a protocol's own switch, and so expects the reasoning apart from the content."""
+        """Whether it uses a protocol's own switch, which holds even where the template has none."""
         return self.think is not None or self.reasoning_effort is not None
+
+    @property
+    def sets_thinking(self) -> bool:
+        return self.sets_reasoning or self.enable_thinking is not None
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether its prompt goes through the chat template, if there is one."""
+        return False
+
+    @property
+    def n_calls(self) -> int | None:
+        """See `ReplyForm`."""
+        return None
 
     @property
     def thinking(self) -> bool:
@@ -234,7 +281,9 @@ class Generation(Compression):
 
     def ignored(self) -> list[str]:
         """A note on each thing that is accepted, and not acted on."""
-        return []
+        known, names = [*type(self).model_fields, *SYNONYMS], [name[:100] for name in self._ignored[:MAX_NOTES]]
+        hints = ("" if (own := name.removeprefix("options.")) in RETIRED else suggest(own, known) for name in names)
+        return [f"{name!r} is ignored, as it is by Ollama{hint}" for name, hint in zip(names, hints, strict=True)]
 
     def decoding(self) -> dict[str, Any]:
         """The options of docs/stopping.md, short of those that the server has defaults for."""
@@ -296,6 +345,14 @@ class Conversation(Generation):
         if isinstance(choice, str) and choice not in ("none", "auto", "required"):
             raise ValueError("it must be none, auto, required or an object")
         return {"type": "allowed_tools", "allowed_tools": {"mode": choice}} if isinstance(choice, str) else choice
+
+    @property
+    def is_chat(self) -> bool:
+        return True
+
+    def ignored(self) -> list[str]:
+        unknown = list(dict.fromkeys(name for one in self.messages for name in one.model_extra or ()))[:MAX_NOTES]
+        return [*super().ignored(), *(f"a message has the unknown {name!r:.60}, which is ignored" for name in unknown)]
 
     def prompts(self, templated: bool) -> list[Prompt]:
         return [Chat(self.messages)] if self.messages else []

@@ -6,7 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from ..model.history import NOTES
+from ..model.schemas import check_schema
+
 MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, MAX_IMAGES = 10_000, 1024, 512, 64
+ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
 
 
 class Strict(BaseModel):
@@ -17,6 +21,11 @@ class Annotatable(Strict):
     """Clients hang notes of their own on these, such as hints for caching."""
 
     model_config = ConfigDict(extra="ignore")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
 def _inline(image: Any) -> bytes:
@@ -52,13 +61,7 @@ class Part(Annotatable):
 
 class FunctionCall(Annotatable):
     name: str
-    arguments: dict[str, Any] = {}
-
-    @field_validator("arguments", mode="before", json_schema_input_type=str | dict[str, Any])
-    @classmethod
-    def _parsed(cls, arguments: Any) -> Any:
-        """OpenAI's are a string, and Ollama's an object, as templates want them."""
-        return json.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
+    arguments: str | dict[str, Any] = ""
 
 
 class ToolCall(Annotatable):
@@ -68,12 +71,13 @@ class ToolCall(Annotatable):
 
 
 class Message(Strict):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"]
     content: list[Part] = Field([], max_length=MAX_PARTS, fail_fast=True)
     images: Images = []
     name: str = ""
     refusal: str = ""
-    annotations: Any = None
     reasoning_content: str = ""
     reasoning: str = ""
     thinking: str = ""
@@ -86,27 +90,53 @@ class Message(Strict):
     @classmethod
     def _without_empties(cls, data: Any) -> Any:
         """Clients send an answer back as they got it, with all the fields that it did not use."""
-        return {k: v for k, v in data.items() if v not in (None, [], "")} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        data = {k: v for k, v in data.items() if v not in (None, [], "", {}) and k not in NOTES}
+        if isinstance(parts := data.get("content"), list) and (thoughts := list(filter(None, map(_thought, parts)))):
+            data["content"] = [part for part in parts if not _thought(part)]
+            data.setdefault("reasoning_content", "\n".join(thoughts))
+        return data
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Part])
     @classmethod
     def _in_parts(cls, content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+        """A tool's result may be an object."""
+        content = json.dumps(content, ensure_ascii=False) if isinstance(content, dict) else content
+        return list(map(_part, content)) if isinstance(content, list) else [_part(content)]
+
+    @model_validator(mode="after")
+    def _not_misspelt(self) -> "Message":
+        if self.model_extra and self.model_fields_set - self.model_extra.keys() == {"role"}:
+            raise ValueError(f"it has no content, but the unknown field {next(iter(self.model_extra))!r:.60}")
+        return self
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [*self.tool_calls, *([ToolCall(function=self.function_call)] if self.function_call else [])]
 
     def for_template(self) -> dict[str, Any]:
         values = [*self.images, *(part.value for part in self.content), *filter(None, [self.refusal])]
         parts = [{"type": "text", "text": v} if isinstance(v, str) else {"type": "image", "image": v} for v in values]
-        calls = [*self.tool_calls, *([ToolCall(function=self.function_call)] if self.function_call else [])]
-        reasoning = self.reasoning_content or self.reasoning or self.thinking
         optional = {
             "name": self.name or self.tool_name,
-            "tool_calls": [call.model_dump(exclude_none=True) for call in calls],
+            "tool_calls": [call.model_dump() for call in self.calls],
             "tool_call_id": self.tool_call_id,
-            "reasoning_content": reasoning,
-            "thinking": reasoning,  # templates name it in either way
+            "reasoning": self.reasoning_content or self.reasoning or self.thinking,
         }
-        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
-        return {"role": role, "content": parts} | {k: v for k, v in optional.items() if v}
+        return {"role": ROLES.get(self.role, self.role), "content": parts} | {k: v for k, v in optional.items() if v}
+
+
+def _part(part: Any) -> Any:
+    if isinstance(part, dict) and part.get("type") in ("input_text", "output_text"):
+        return part | {"type": "text"}
+    return {"type": "text", "text": part} if isinstance(part, str) else part
+
+
+def _thought(part: Any) -> str:
+    """The text of a part that holds reasoning, as LangChain keeps it."""
+    kind = part.get("type") if isinstance(part, dict) else None
+    return text if kind in ("reasoning", "thinking") and isinstance(text := part.get(kind), str) else ""
 
 
 Messages = Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True)]
@@ -117,6 +147,12 @@ class Function(Annotatable):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+
+    @field_validator("parameters")
+    @classmethod
+    def _within_limits(cls, schema: dict[str, Any] | None) -> dict[str, Any] | None:
+        check_schema(schema or {})
+        return schema
 
     @property
     def arguments_schema(self) -> dict[str, Any]:

@@ -79,7 +79,7 @@ class OllamaRequest(Generation):
     format: Literal["", "json"] | dict[str, Any] = ""
 
     media_type = "application/x-ndjson"
-    nested = ("options", "chat_template_kwargs")
+    has_options = True
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
@@ -118,6 +118,10 @@ class OllamaRequest(Generation):
 
 
 class OllamaChat(OllamaRequest, Conversation):
+    @property
+    def n_calls(self) -> int:
+        return sum(len(message.calls) for message in self.messages)
+
     def said(self, delta: Delta) -> dict[str, Any]:
         calls = [
             {"id": call.id, "function": {"index": call.index, "name": call.name, "arguments": call.arguments}}
@@ -137,6 +141,10 @@ class OllamaGenerate(OllamaRequest):
         super().model_post_init(context)
         if self.raw and "allow_special_tokens" not in self.model_fields_set:
             self.allow_special_tokens = True  # `raw` says that the client has written the template itself
+
+    @property
+    def is_chat(self) -> bool:
+        return not self.raw
 
     def prompts(self, templated: bool) -> list[Prompt]:
         if not self.prompt:

@@ -57,7 +57,8 @@ class OpenAIRequest(Generation):
 
     def ignored(self) -> list[str]:
         unknown = list(self.stream_options.model_extra or ())[:8]
-        return [f"stream_options has the unknown {name!r:.60}, which is ignored" for name in unknown]
+        notes = [f"stream_options has the unknown {name!r:.60}, which is ignored" for name in unknown]
+        return [*notes, *super().ignored()]
 
     def said(self, piece: Piece) -> dict[str, Any]:
         """The part of a choice that holds its text and its `logprobs`."""

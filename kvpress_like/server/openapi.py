@@ -5,7 +5,10 @@ from typing import Any
 from .messages import Strict
 
 REFERENCE = "#/components/schemas/{model}"
-OWN = ("model", "messages", "prompt", "system", "images", "raw", "stream", "tools", "tool_choice", "format", "think")
+OWN = (
+    *("model", "messages", "prompt", "system", "images", "raw", "stream", "tools", "tool_choice", "format", "think"),
+    "chat_template_kwargs",
+)
 
 
 class Bodies:
@@ -16,7 +19,7 @@ class Bodies:
         """What to add to the operation that takes this body."""
         schema = kind.model_json_schema(ref_template=REFERENCE)
         self.schemas |= schema.pop("$defs", {}) | {kind.__name__: schema}
-        if "options" in getattr(kind, "nested", ()):
+        if getattr(kind, "has_options", False):
             options = {name: field for name, field in schema["properties"].items() if name not in OWN}
             schema["properties"]["options"] = {"type": "object", "properties": options}
         content = {"application/json": {"schema": {"$ref": REFERENCE.format(model=kind.__name__)}}}

@@ -4,16 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..model.calls import CallFormat
+
 
 @dataclass(frozen=True)
 class ReplyForm:
     """What a reply holds besides the answer's text."""
 
-    reasoning: bool = False
-    """Whether the reasoning is set apart."""
+    split: bool = False
+    """Whether reasoning and calls are set apart, as they are unless the prompt is raw."""
     tools: Sequence[Mapping[str, Any]] = ()
-    calls: Mapping[str, Any] | None = None
-    """How to read calls of these tools: see `CallFormat.field`."""
+    formats: Sequence[CallFormat] = ()
+    """How to read calls of these tools."""
+    n_calls: int | None = None
+    """The calls in the chat so far, for a client that may send a call back without its id."""
     several_calls: bool = True
     logprobs: bool = False
     echo: str = ""

@@ -1,6 +1,7 @@
 """From a request's messages or text to token ids, and where its context ends and its question begins."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import takewhile
@@ -19,6 +20,7 @@ from ..source import capacity
 from .config import Config
 from .errors import refused, too_long
 from .fields import Generation
+from .variables import template_variables
 
 # Of a prompt in one piece, the question is the last paragraph if that is short, and else a fixed number of tokens.
 PARAGRAPH_TOKENS, TAIL_TOKENS = 256, 64
@@ -56,8 +58,9 @@ class Prompter:
 
     def completion(self, prompt: str | list[int]) -> Tokenized:
         request, prompts, tokenizer = self.request, self.engine.prompts, self.engine.tokenizer
-        if request.thinking:
-            name = next(name for name in ("think", "reasoning_effort", "enable_thinking") if getattr(request, name))
+        if request.thinking or request.chat_template_kwargs:
+            names = ("chat_template_kwargs", "think", "reasoning_effort", "enable_thinking")
+            name = next(name for name in names if getattr(request, name))
             raise refused(request.spelled(name), "is an option of the chat template, which is not used here")
         bos = [tokenizer.bos_token_id] if tokenizer.encode("")[:1] == [tokenizer.bos_token_id] else []
         if isinstance(prompt, str):
@@ -76,13 +79,16 @@ class Prompter:
     def chat(self, messages: Messages) -> Tokenized:
         messages, prompts = self._prompts.parsed(messages), self._prompts
         self._check_size(messages)
-        if prompts.template.exists and (self.tools or any(len(one) > 2 for one in messages)):
+        if prompts.template.exists and (prompts.template.variables or any(len(one) > 2 for one in messages)):
             self._check_size(prompts.template.render(messages, self.request.thinking))  # it may leave some of these out
         if self.named is not None:
             messages = self._without_system(messages)
         tokens, first = self._split(messages), next((i for i, one in enumerate(messages) if one["role"] == "user"), 0)
-        is_first = len(messages) <= first + 1 + (messages[-1]["role"] == "assistant")
-        opening = tokens if is_first or messages[first]["role"] != "user" else self._split(messages[: first + 1])
+        is_first = len(messages) <= first + 1 + _is_prefix(messages[-1])
+        opening = tokens
+        if not is_first and messages[first]["role"] == "user":
+            with suppress(ValueError):  # the template may take the first turn only with what follows it
+                opening = self._split(messages[: first + 1])
         n_document = min(tokens.n_context, n_shared(tokens.ids, opening.ids[: opening.n_context]))
         system = list(takewhile(lambda one: one["role"] == "system", messages))
         if system and (self.variant.max_cache_bytes or self.config.system_only):
@@ -101,9 +107,8 @@ class Prompter:
 
     @cached_property
     def _prompts(self) -> Prompts:
-        variables = {
-            name: one for name, one in (("tools", self.tools), ("reasoning_effort", self.request.effort)) if one
-        }
+        variables, _ = template_variables(self.engine.prompts, self.request)
+        variables |= {"tools": self.tools} if self.tools else {}
         return self.engine.prompts.using(**variables) if variables else self.engine.prompts
 
     @property
@@ -126,21 +131,26 @@ class Prompter:
             raise too_long(f"the prompt is longer than the model's maximum context length of {positions} tokens")
 
     def _split(self, messages: Messages) -> Tokenized:
-        if messages[-1]["role"] == "tool":
-            ids, split = self._prompts.after_tools(messages, self.request.thinking, self._controls)
-            tokens = Tokenized(ids, split, n_shared(ids, self._context([]).token_ids))
+        history = list(messages)
+        prefix = history.pop()["content"] if _is_prefix(history[-1]) else ""
+        if not history or not isinstance(prefix, str):
+            raise refused("messages", "may end with the start of an answer only if it is text and follows a message")
+        if history[-1]["role"] == "user":
+            tokens = self._after_user(history, prefix)
         else:
-            tokens = self._after_user(list(messages))
+            ids, split = self._prompts.whole(history, self.request.thinking, self._controls, prefix)
+            n_opening = n_shared(ids, self._context([]).token_ids)
+            if len(history) == 1 and not chat_images(history):  # such as a system message alone
+                split = self._question_start(ids, split, len(ids))
+            tokens = Tokenized(ids, split, min(n_opening, split))
         if self.named is None:
             return tokens
         return self._after_named(tokens, n_shared(tokens.ids, self._context([]).token_ids))
 
-    def _after_user(self, history: list[Any]) -> Tokenized:
-        prompts, prefix = self._prompts, history.pop()["content"] if history[-1]["role"] == "assistant" else ""
-        if not history or history[-1]["role"] != "user" or not isinstance(prefix, str):
-            raise refused("messages", "must end with a user turn, the start of its answer, or the result of a tool")
+    def _after_user(self, history: list[Any], prefix: str) -> Tokenized:
+        prompts = self._prompts.asked_by(history[-1].get("name"))
         start, question = prompts.split_turn(history.pop()["content"])
-        context = self._context([*history, *start])
+        context = prompts.context([*history, *start], self.request.thinking, self._controls)
         ids, split = [*context.token_ids, *prompts.question(question, context, prefix, self._allowed)], 0
         lone, n_before = not (history or start or self.named), len(context.token_ids)
         ceiling = self.variant.max_cache_bytes and Ceiling(self.engine.runner, self.variant)
@@ -150,11 +160,11 @@ class Prompter:
         return Tokenized(ids, split if lone else max(split, n_before), context.n_opening)
 
     def _following(self, messages: Messages, reply: Mapping[str, Any]) -> Sequence[int]:
-        if messages[-1]["role"] == "assistant":
+        if _is_prefix(messages[-1]):
             *messages, start = messages
             reply = {**reply, "content": start["content"] + reply["content"]}
         results = [{"role": "tool", "content": "x", "tool_call_id": call["id"]} for call in reply.get("tool_calls", ())]
-        tokens = self._split([*messages, reply, *(results or [{"role": "user", "content": "x"}])])
+        tokens = self._split(self._prompts.parsed([*messages, reply, *(results or [{"role": "user", "content": "x"}])]))
         return tokens.ids[: tokens.n_context]
 
     def _after_named(self, tokens: Tokenized, n_replaced: int) -> Tokenized:
@@ -170,6 +180,8 @@ class Prompter:
         prompts = self._prompts
         if self.request.thinking != self.named.enable_thinking and prompts.frame(True)[0] != prompts.frame(False)[0]:
             raise refused("context", "was made with the other setting of thinking, which this model writes before it")
+        if self.request.chat_template_kwargs and prompts.frame()[0] != self.engine.prompts.frame()[0]:
+            raise refused("chat_template_kwargs", "change the start of the prompt, which the named context has fixed")
         system = list(takewhile(lambda one: one["role"] == "system", messages))
         first, *rest = messages[len(system) :] or [{"role": ""}]
         if first["role"] != "user":
@@ -185,3 +197,8 @@ class Prompter:
             if before.endswith("\n\n") and decode(ids[at:end]).strip():
                 return at
         return end - TAIL_TOKENS if end - first > TAIL_TOKENS else 0
+
+
+def _is_prefix(message: Mapping[str, Any]) -> bool:
+    """Whether, as the last message, it is the start of the answer."""
+    return message["role"] == "assistant" and not message.get("tool_calls")

@@ -20,6 +20,27 @@ SCHEMA = {
     "required": ["name", "age"],
     "additionalProperties": False,
 }
+
+
+def chain(n, link=lambda ref: ref, last=None):
+    links = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(n)}
+    return {"$defs": links | {f"d{n}": last or {"const": 1}}, "$ref": "#/$defs/d0"}
+
+
+ANCHORED = {f"d{i}": {"$anchor": f"d{i}", "items": {"$ref": f"#d{i + 1}"}} for i in range(1000)}
+TOO_LARGE = [
+    (chain(200), "128 levels"),
+    (chain(25, lambda ref: {"allOf": [ref, ref]}), "1,000,000 values"),
+    ({"type": "string", "pattern": "((a{1000}){1000}){1000}"}, "1,000,000 repeats"),
+    ({"$defs": dict(reversed(chain(200)["$defs"].items()))}, "128 levels"),
+    (json.loads('{"items":' * 200 + "{}" + "}" * 200), "128 levels"),
+    ({"$defs": ANCHORED, "$ref": "#d0"}, "800 levels"),
+    ({"enum": list(range(30_000))}, "20,000 values"),
+    ({"const": "a" * 300_000}, "200,000 characters"),
+    ({"properties": {f"p{i}": {} for i in range(3000)}}, "2,000 names"),
+    ({"minItems": 10**9}, "1,000,000 repeats"),
+    ({"pattern": "a?" * 6000}, "10,000 characters"),
+]
 SAMPLED = {"do_sample": True, "max_new_tokens": 100}
 
 
@@ -78,6 +99,11 @@ def test_reasoning_comes_before_the_json(template, markers, kind):
     assert pipe.tokenizer.convert_tokens_to_ids(markers[-1]) in details["token_ids"]
 
 
+def test_schemas_within_the_limits_are_enforced(pipe):
+    recursive = chain(20, lambda ref: {"anyOf": [ref]}, {"type": "array", "items": {"$ref": "#"}, "maxItems": 0})
+    assert [pipe("", json_schema=one)["answer"] for one in (chain(100), recursive)] == ["1", "[]"]
+
+
 def test_a_model_that_is_told_not_to_think_starts_with_the_json():
     assert pipeline_for("may think", says="<think>")(TEXT, json_schema={"const": 1})["answer"] == "1"
 
@@ -89,6 +115,8 @@ def test_a_model_that_is_told_not_to_think_starts_with_the_json():
         ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"json_schema": {"type": "thing"}}, "thing"),
         ({"json_schema": {"$ref": "other.json"}}, "cannot be enforced"),
+        ({"json_schema": {"type": "string", "pattern": "(?<=a)b"}}, "pattern '.*b': look-around"),
+        *(({"json_schema": schema}, words) for schema, words in TOO_LARGE),
         ({"json_schema": "{}"}, "must be a dict"),
         ({"json_schema": {}, "eos_token_id": []}, "eos_token_id"),
         ({"grammar": "start: /a/"}, "unknown option"),

@@ -16,11 +16,11 @@ def test_a_completion_keeps_its_first_space_and_a_chat_reads_its_template():
     assert response["usage"]["prompt_tokens"] == len(written(pipe.tokenizer, messages))
 
 
-def test_reasoning_stays_in_the_content_and_leaves_the_history():
+def test_reasoning_is_set_apart_by_default_and_leaves_the_history():
     pipe = pipeline_for("always thinks", says="Hm.</think>Ada.")
     with serving(pipe) as clients:
         response = clients.post(CHAT, messages=chat("Hi", "So.</think>Ho", "Who?"), max_tokens=1).json()
-    assert response["choices"][0]["message"]["content"] == "Hm.</think>Ada."
+    assert response["choices"][0]["message"] == {"role": "assistant", "content": "Ada.", "reasoning_content": "Hm."}
     assert response["usage"]["prompt_tokens"] == len(written(pipe.tokenizer, chat("Hi", "Ho", "Who?")))
 
 

@@ -9,10 +9,12 @@ import jsonschema
 import pytest
 import torch
 
-from kvpress_like.server.tools import FORMATS
+from kvpress_like.model.calls import FORMATS
 
-from ..generate.test_grammar import SCHEMA
-from ..model.templates import TEMPLATES, pipeline_for
+from ..generate.test_grammar import SCHEMA, TOO_LARGE
+from ..model.templates import TEMPLATES, pipeline_for, tokenizer_for
+from ..model.templates import saying as scripted_with
+from ..model.test_splitting import WRITERS
 from ..tiny import tiny_model, tiny_pipeline, tiny_tokenizer
 from .serving import CHAT, COMPLETION, NAME, OLLAMA_CHAT, OLLAMA_GENERATE, ROUTES, TOOL_TEMPLATE, body, chat, serving
 
@@ -107,19 +109,7 @@ def test_stopping_rules_hold_inside_a_call(tooled):
         assert reply(tooled, tools=TOOLS, stop="Oslo") == (HERMES.partition("Oslo")[0], "", [], "stop")
 
 
-WRITTEN = {
-    "<function=": "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n<parameter=days>\n3\n"
-    "</parameter>\n</function>\n</tool_call>",
-    "<arg_key>": "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value><arg_key>days</arg_key>"
-    "<arg_value>3</arg_value></tool_call>",
-    "<|tool_call>": '<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:3}<tool_call|>',
-    "<tool_call>": HERMES,
-    "[ARGS]": f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}",
-    "[TOOL_CALLS]": f'[TOOL_CALLS] [{{"name": "weather", "arguments": {ARGUMENTS}, "id": "123456789"}}]',
-    "<|channel|>": f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}",
-    "<|tool_call_start|>": "<|tool_call_start|>[weather(city='Oslo', days=3)]<|tool_call_end|>",
-    '"parameters": ': f'{{"name": "weather", "parameters": {ARGUMENTS}}}',
-}
+WRITTEN = {marker: write(*OSLO) for marker, write in WRITERS.items()}
 
 
 @pytest.mark.parametrize("marker", [one.marker for one in FORMATS])
@@ -131,12 +121,13 @@ def test_each_format_is_read_and_can_be_required(marker):
         assert reply(clients, tools=TOOLS, tool_choice=named) == ("", "", [("time", {})], "tool_calls")
 
 
-def test_a_tokenizers_own_response_template_comes_first():
+def test_a_tokenizers_own_response_template_is_read():
     tokenizer = tiny_tokenizer()
     field = {"open": "((", "close": "))", "content": "json", "transform": {"function": "{content}"}, "repeats": True}
     tokenizer.chat_template, tokenizer.response_template = TOOL_TEMPLATE, {"fields": {"tool_calls": field}}
-    with serving(tiny_pipeline(tokenizer=tokenizer)) as clients, saying(clients, '(({"name":"time","arguments":{}}))'):
-        assert reply(clients, tools=TOOLS)[2] == [("time", {})]
+    written = '(({"name":"weather","arguments":{"city":"))"}}))'
+    with serving(tiny_pipeline(tokenizer=tokenizer)) as clients, saying(clients, written):
+        assert reply(clients, tools=TOOLS)[2] == [("weather", {"city": "))"})]
 
 
 def test_a_required_call_follows_its_schema(tooled):
@@ -190,13 +181,44 @@ def test_structured_output(served, route):
     jsonschema.validate(json.loads(said.get("text") or said.get("response") or said["message"]["content"]), SCHEMA)
 
 
+def test_a_schema_past_a_limit_is_refused_wherever_it_stands(tooled):
+    for schema, words in TOO_LARGE[:3]:
+        tools = [{"function": {"name": "a", "parameters": schema}}]
+        form = {"type": "json_schema", "json_schema": {"schema": schema}}
+        for fields in ({"format": schema}, {"response_format": form}, {"tools": tools}):
+            response = tooled.post(OLLAMA_CHAT, **fields)
+            assert (response.status_code, words in response.text) == (400, True)
+
+
+def test_a_pattern_that_looks_ahead_is_passed_over_unless_the_tool_is_strict(tooled):
+    slug = {"type": "string", "pattern": "^(?!-)a$", "enum": ["a"]}
+    properties = {"pattern": slug, "b": {"type": "string", "pattern": "^b$"}}
+    function = {"name": "save", "parameters": {"properties": properties, "required": [*properties]}}
+    fields = {"tool_choice": "required", "parallel_tool_calls": False}
+    [call] = tooled.post(CHAT, tools=[{"function": function}], **fields).json()["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"pattern": "a", "b": "b"}
+    error = tooled.post(CHAT, tools=[{"function": function | {"strict": True}}], **fields).json()["error"]
+    assert all(words in error["message"] for words in ("'save'", "^(?!-)a$", "look-ahead"))
+
+
+def test_gemmas_thought_comes_before_a_schemas_json_as_in_the_library():
+    tokenizer = tokenizer_for("{{ 'Think.' * enable_thinking }}{# <|channel>thought #}" + TEMPLATES["plain"])
+    tokenizer.add_tokens(["<|channel>", "<channel|>"], special_tokens=True)
+    pipe = tiny_pipeline(tiny_model(vocab_size=len(tokenizer), num_hidden_layers=1), tokenizer)
+    written, fields = "<|channel>thought\nHm.\n<channel|>[1]", {"type": "json_schema", "json_schema": {"schema": {}}}
+    result = pipe("", enable_thinking=True, **scripted_with(tokenizer.encode(written)))
+    assert (result["answer"], result["details"]["reasoning"]) == ("Hm.\n[1]", "Hm.")
+    with serving(pipe) as clients, saying(clients, written):
+        assert reply(clients, think=True, response_format=fields)[:2] == (result["details"]["final_answer"], "Hm.")
+
+
 def test_json_mode_gives_an_object(served):
     closing = {str(number): 20 for number in served.server.planner.engine.tokenizer.encode("}")}
     assert served.ollama.chat(**body(CHAT), format="json", options={"logit_bias": closing}).message.content == "{}"
     assert served.ask(COMPLETION, response_format={"type": "json_object"}, logit_bias=closing).text == "{}"
 
 
-def test_the_protocols_switches_set_the_reasoning_apart():
+def test_the_reasoning_is_set_apart_however_thinking_is_switched_on():
     thought = "<think>\nHm.\nSo.\n</think>\n\nAda."
     template = "{{ reasoning_effort }}" + TEMPLATES["may think"]
     with serving(pipeline_for(template)) as clients, saying(clients, thought) as prompts:
@@ -206,7 +228,10 @@ def test_the_protocols_switches_set_the_reasoning_apart():
             assert decode(prompts[-1]).endswith("<|bot|>")
         assert decode(prompts[-1]).startswith("high")
         assert reply(clients, think=True, max_tokens=4) == ("", "Hm", [], "length")
-        assert reply(clients, enable_thinking=True)[:2] == (thought, "")
+        for fields in ({}, {"enable_thinking": True}, {"chat_template_kwargs": {"thinking": True}}):
+            assert reply(clients, **fields)[:2] == ("Ada.", "Hm.\nSo.")
+            assert decode(prompts[-1]).endswith("<|bot|>") == bool(fields)
+        assert clients.ask(COMPLETION, max_tokens=30).text == thought
         response = clients.ollama.generate(NAME, "Who?", think=True)
         assert (response.thinking, response.response) == ("Hm.\nSo.", "Ada.")
         assert "thinking" in clients.ollama.show(NAME).capabilities
@@ -224,6 +249,6 @@ def test_channels_are_reasoning_content_and_calls():
     with with_tools("{{ tools }}" + TEMPLATES["channels"]) as clients:
         with saying(clients, opening + "<|channel|>final<|message|>Ada."):
             assert reply(clients, reasoning_effort="low")[:2] == ("Ada.", "Hm.")
-            assert reply(clients, tools=TOOLS)[:2] == reply(clients)[:2] == ("Hm.\n\nAda.", "")
+            assert reply(clients, tools=TOOLS)[:2] == reply(clients)[:2] == ("Ada.", "Hm.")
         with saying(clients, opening + WRITTEN["<|channel|>"]):
             assert reply(clients, tools=TOOLS, think=True) == ("", "Hm.", [OSLO], "tool_calls")
