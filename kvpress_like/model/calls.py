@@ -48,7 +48,7 @@ def _tagged(marker: str, opening: str, closing: str, key: str, end: str, unwrap:
     tags, following = regex.compile(f"{key}|{end}"), regex.compile(rf"\s*(?:{key}|\Z)")
 
     def values(body: str, nested: bool) -> dict[str, str]:
-        found, first, depth, done = {}, None, 0, 0
+        found, first, depth, done = dict[str, str](), None, 0, 0
         for tag in tags.finditer(body):
             if first is None:
                 if tag["key"] is None or body[done : tag.start()].strip():

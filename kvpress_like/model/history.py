@@ -46,7 +46,7 @@ def normalized(messages: Messages) -> Messages:
         name, reasoning = filled.get("name", filled.get("tool_name")), _reasoning(filled)
         message |= ({"name": name} if name else {}) | (dict.fromkeys(REASONING_FIELDS, reasoning) if reasoning else {})
         if "tool_calls" in filled:
-            check_type(f"tool_calls of message {i}", filled["tool_calls"], list | tuple, "a list")
+            check_type(f"tool_calls of message {i}", filled["tool_calls"], list, "a list")
             message["tool_calls"] = [_call(call, n_calls + k, i) for k, call in enumerate(filled["tool_calls"])]
             waiting = [(a, bool(b.get("id"))) for a, b in zip(message["tool_calls"], filled["tool_calls"], strict=True)]
             n_calls += len(waiting)
