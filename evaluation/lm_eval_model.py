@@ -66,9 +66,9 @@ class KVPressLM(TemplateLM):
         **loading: Any,
     ) -> None:
         super().__init__()
-        check_type("enable_thinking", enable_thinking, bool | None, "True or False")
-        check_type("think_end_token", think_end_token, str | int | None, "a string or a token id")
-        check_type("chat_template_args", chat_template_args, Mapping | None, "a dict")
+        if not isinstance(enable_thinking, bool | None) or not isinstance(think_end_token, str | int | None):
+            raise TypeError("enable_thinking must be True or False, and think_end_token a string or a token id")
+        check_type("chat_template_args", chat_template_args or {}, Mapping, "a dict")
         if enable_thinking and think_end_token is None:
             raise ValueError(
                 "enable_thinking=True needs think_end_token, such as '</think>', or the reasoning is graded"

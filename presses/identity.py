@@ -47,7 +47,8 @@ def _plain(value: Any, outer: tuple[int, ...]) -> Any:
     if isinstance(value, bool | str | None):
         return value
     if isinstance(value, numbers.Real):
-        number = int(value) if isinstance(value, numbers.Integral) or float(value).is_integer() else float(value)
+        real: Any = value
+        number = int(real) if real % 1 == 0 else float(real)
         return [_name(type(value)), number, plain(vars(value))] if hasattr(value, "__dict__") else number
     if isinstance(value, BasePress):
         return [plain(type(theirs(value))), ours(value).method_version, plain(_arguments(theirs(value)))]

@@ -73,10 +73,11 @@ class Layout(Generic[Stored]):
                 raise ValueError(f"the {name} must be floats of shape [{total}, head size], not {_told(side)}")
         if (self.keys.dtype, self.keys.device) != (self.values.dtype, self.values.device):
             raise ValueError("the keys and the values must have one dtype and one device")
-        parts = [("positions", self.positions, 1, False), ("bias", self.bias, 1, True)]
-        parts += [(f"mark {n!r}", m, *((1, False) if n == PLACE else (None, None))) for n, m in self.marks.items()]
-        for name, part, *form in parts:
-            if part is not None and not (_is_table(part, total, *form) and part.device == self.keys.device):
+        parts: list[Any] = [("positions", self.positions, 1, False), ("bias", self.bias, 1, True)]
+        for name, mark in self.marks.items():
+            parts.append((f"mark {name!r}", mark, 1, False) if name == PLACE else (f"mark {name!r}", mark, None, None))
+        for name, part, rank, floating in parts:
+            if part is not None and not (_is_table(part, total, rank, floating) and part.device == self.keys.device):
                 raise ValueError(f"the {name} cannot be {_told(part)} for {total} entries on {self.keys.device}")
         if self.positions is None and not self.even:
             raise ValueError("heads of unequal lengths need their positions")

@@ -85,7 +85,7 @@ def _modules(module: Any, body: nn.Module, name: str = "", adapts: bool = False)
     PEFT's layers hold each adapter's parts under its name. Here those that are on go by their number.
     """
     yield (name := "" if module is body else name), module, adapts
-    on = getattr(module, "active_adapters", None)
+    on: Any = getattr(module, "active_adapters", None)
     if switches := isinstance(on, list) and hasattr(module, "disable_adapters"):
         on = [] if module.disable_adapters else [one for one in on if one not in getattr(module, "merged_adapters", ())]
     for key, child in module.named_children():
