@@ -1,6 +1,7 @@
 """`kvpress-like serve`."""
 
 import ipaddress
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +10,14 @@ import typer
 
 from . import common
 
-EXTRA = ("fastapi", "uvicorn", "cachetools", "prometheus_client")
+EXTRA = ("fastapi", "uvicorn", "prometheus_client")
+KEY_VARIABLE = "KVPRESS_LIKE_API_KEY"
+
+
+def _whole_lines(context: typer.Context, keys: list[str] | None) -> list[str] | None:
+    """Typer would split the variable at spaces, and so make a key of each word."""
+    source = context.get_parameter_source("api_key")
+    return os.environ[KEY_VARIABLE].splitlines() if source and source.name == "ENVIRONMENT" else keys
 
 
 def serve(
@@ -36,7 +44,16 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="KVPRESS_LIKE_API_KEY", help="The bearer token that requests must send.")
+        list[str] | None,
+        typer.Option(
+            envvar=KEY_VARIABLE,
+            callback=_whole_lines,
+            help="A bearer token that requests may send. Repeatable: each key has its own contexts.",
+        ),
+    ] = None,
+    allowed_origins: Annotated[
+        list[str] | None,
+        typer.Option(help="A site whose pages may use the server, such as https://chat.example.com, or *. Repeatable."),
     ] = None,
     served_model_name: Annotated[
         list[str] | None, typer.Option(help="What requests call the model. Repeatable. Default: --model.")
@@ -45,7 +62,9 @@ def serve(
     prompt_lookup_num_tokens: Annotated[
         int, typer.Option(min=0, max=64, help="Speculate this many tokens, unless a request says otherwise.")
     ] = 0,
-    cache_mib: Annotated[float, typer.Option(min=0, max=2**30, help="Memory for the contexts kept for reuse.")] = 1024,
+    cache_mib: Annotated[
+        float, typer.Option(min=0, max=2**30, help="Memory for running requests and for the contexts kept for reuse.")
+    ] = 1024,
     context_dir: Annotated[
         Path | None, typer.Option(help="A folder that keeps contexts through restarts. Servers may share it.")
     ] = None,
@@ -63,7 +82,7 @@ def serve(
     """Serve a model to OpenAI and Ollama clients, and keep compressed contexts for reuse."""
     if missing := [name for name in EXTRA if find_spec(name) is None]:
         raise ImportError(f"the server needs {' and '.join(missing)}: pip install 'kvpress-like[serve]'")
-    if api_key is not None and not (api_key and api_key == api_key.strip()):
+    if api_key is not None and not (api_key and all(key and key == key.strip() for key in api_key)):
         raise ValueError("--api-key must not be empty, nor start or end with a space")
     if context_dir_mib is not None and context_dir is None:
         raise ValueError("--context-dir-mib needs --context-dir")
@@ -72,6 +91,7 @@ def serve(
     from ..kv.bits import parse_bits
     from ..server.config import MIB, Config
     from ..server.hosting import Server, bind
+    from ..server.origins import parse_origins
 
     chosen = common.choose_press(press, ratio, budget, press_option, max_cache_bytes)
     ceiling = None if max_cache_bytes is None else check_size("--max-cache-bytes", max_cache_bytes)
@@ -95,7 +115,9 @@ def serve(
         max_rows=max_rows,
         max_queue=max_queue,
         max_body_bytes=int(max_body_mib * MIB),
-        api_key=api_key,
+        api_keys=tuple(api_key or ()),
+        allowed_origins=parse_origins(allowed_origins or ()),
+        host=host,
     )
     config.open_folder()  # refuses a bad one before the model loads
     template = None if chat_template is None else common.read_text(chat_template)

@@ -11,6 +11,7 @@ from ..kv.context import CompressedContext
 from ..memo import Clock
 from ..pausing import pausing
 from .batch import SLICE_TOKENS
+from .row import Row
 from .scheduler import Request, Scheduler, goes_on
 
 # Between two decode steps, long work runs for as long as this many of them take, and so has most of the time.
@@ -30,6 +31,11 @@ class Job(Request):
     """Whether its context must be read with no other use of the model in between."""
     started: Callable[[CompressedContext], None] | None = None
     """Called with its context, before its row first runs."""
+    claim: Callable[[CompressedContext | None, bool], bool] = lambda known, alone: True
+    """Takes its memory if there is room, and always if it is alone. It gets the context, if another request has it."""
+    grow: Callable[[Row, bool], bool] = lambda row, force: True
+    """Takes the memory for its row's next step if there is room, or by force."""
+    release: Callable[[], None] = lambda: None
 
 
 class Interleaver(Scheduler):
@@ -37,6 +43,8 @@ class Interleaver(Scheduler):
 
     Such a turn may begin long work of its own, but only of less than half the size, and nothing inside a fold or a
     `finish`. So short requests pass a long one, and none is held up for ever.
+
+    No request passes one that waits for memory, to start or to go on. So the others end and leave it room.
     """
 
     def __init__(self, *args: Any, report: Callable[[Sequence[Request]], None], **settings: Any) -> None:
@@ -46,6 +54,9 @@ class Interleaver(Scheduler):
         self._begun: set[Request] = set()
         self._aside: list[tuple[Request, int]] = []
         self._ended: deque[Request] = deque()
+        self._short: Request | None = None
+        """The request that waits for memory."""
+        self._freed = False
         self._clock = Clock(self.batch.runner.device)  # it waits for the work that a GPU has queued
         self._due = self._step_seconds = 0.0
 
@@ -57,14 +68,18 @@ class Interleaver(Scheduler):
         while self._ended and self._may_begin(0):
             with self._long_work(request := self._ended.popleft(), 0):
                 self._retire(request)
-        self._admit()
+        stalled = [job for job in self.running if _awaits_step(job) and not _has_room(job)]
+        if not stalled:
+            self._admit()
+        elif len(stalled) == self.n_rows:  # none will end and leave room, so the longest answer goes on alone
+            _has_room(max(stalled, key=lambda job: len(job.row.token_ids)), force=True)
         for request in list(self.running):
             size = self._work_before_step(request)
             if size is not None and self._may_begin(size):
                 with self._long_work(request, size, request.row.context.on_cache):
                     self._call_model([request])
                 self.running.append(request)
-        began, ready = time.perf_counter(), filter(_awaits_step, self.running)
+        began, ready = time.perf_counter(), filter(_may_step, self.running)
         self._call_model([request for request in ready if self._work_before_step(request) is None])
         self._step_seconds = time.perf_counter() - began
         self.report(ended := self._check())
@@ -75,7 +90,22 @@ class Interleaver(Scheduler):
                 self._ended.append(request)
 
     def _next(self) -> Request | None:
-        return next((one for one in self.waiting if isinstance(one, Job) and self._may_begin(one.size)), None)
+        for job in self.waiting:
+            if isinstance(job, Job) and self._may_begin(job.size):
+                return job
+            if job is self._short:
+                break
+        return None
+
+    def _claim(self, request: Request, known: CompressedContext | None) -> bool:
+        assert isinstance(request, Job)
+        if request is self._short and not self._freed:
+            return False
+        if not (claimed := request.claim(known, not self._begun)):
+            self._short, self._freed = request, False
+        elif request is self._short:
+            self._short = None
+        return claimed
 
     def _start(self, requests: Sequence[Request]) -> list[None]:
         [job] = requests
@@ -89,15 +119,19 @@ class Interleaver(Scheduler):
                     job.started(job.context)
         finally:
             self.running.append(job)
+            self._freed = True
         return [None]
 
     def _retire(self, request: Request) -> None:
         super()._retire(request)
+        assert isinstance(request, Job)
         self._begun.remove(request)
+        request.release()
+        self._freed = True
 
     def _work_before_step(self, request: Request) -> int | None:
         """The size of the long work in a row's next step; None if it is an ordinary step."""
-        if request not in self.running or not _awaits_step(request):
+        if request not in self.running or not _may_step(request):
             return None
         cache = request.row.cache
         n_unread = len(cache.ids) - cache.n_tail
@@ -131,6 +165,15 @@ class Interleaver(Scheduler):
 
     def _rest(self) -> None:
         self._due = time.perf_counter() + min(LONGEST_SLICE, SLICE_STEPS * self._step_seconds)
+
+
+def _may_step(request: Request) -> bool:
+    return _awaits_step(request) and _has_room(request)
+
+
+def _has_room(request: Request, force: bool = False) -> bool:
+    assert isinstance(request, Job)
+    return request.grow(request.row, force)
 
 
 def _awaits_step(request: Request) -> bool:

@@ -137,12 +137,18 @@ class Scheduler:
                     self._latest.clear()
                 if request is None or ((known := self._known(request)) is None and not may_read):
                     return
+                if not self._claim(request, known):
+                    return
                 self.waiting.remove(request)
                 self.running.append(request)
             request.reused, request.admitted_ns = known is not None, time.perf_counter_ns()
             request.context = request.context if known is None else known
             [[(_, request.error)]] = self.batcher.run(self._start, [request])
             may_read = self.prefills is Prefills.AT_ONCE
+
+    def _claim(self, request: Request, known: CompressedContext | None) -> bool:
+        """Take the memory for a request that is about to start. False leaves it waiting."""
+        return True
 
     def _known(self, request: Request) -> CompressedContext | None:
         if not callable(request.context):

@@ -1,6 +1,5 @@
 """The routes."""
 
-import hmac
 import time
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
@@ -17,6 +16,7 @@ from .errors import ApiError
 from .exchange import Generating, Service, error_response, from_json, json_response, read_body
 from .fields import Generation, validated
 from .openapi import Bodies
+from .planning import RequestPlanner
 
 GENERATING: dict[str, type[Generation]] = {
     "/v1/chat/completions": openai_api.ChatCompletion,
@@ -28,24 +28,18 @@ GENERATING: dict[str, type[Generation]] = {
 
 def make_app(service: Service) -> FastAPI:
     config, started = service.config, int(time.time())
-    engine, positions = service.worker.engine, service.planner.positions
+    engine, positions = service.worker.engine, next(iter(service.planners.values())).positions
+    authorized = Depends(service.authorize)
     tags = [ollama_api.model_card(name, started, engine.model) for name in config.names]
     app, bodies = FastAPI(title="kvpress-like", version=version("kvpress-like"), redoc_url=None), Bodies()
 
-    async def authorize(request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if config.api_key is not None and not (
-            scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), config.api_key.encode())
-        ):
-            raise ApiError(401, "send this server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
-
-    def generating(kind: type[Generation]) -> Callable[[], Awaitable[Response]]:
-        async def generate() -> Response:
-            return Generating(service, kind)
+    def generating(kind: type[Generation]) -> Callable[..., Awaitable[Response]]:
+        async def generate(planner: RequestPlanner = authorized) -> Response:
+            return Generating(service, planner, kind)
 
         return generate
 
-    guarded = APIRouter(dependencies=[Depends(authorize), Depends(HTTPBearer(auto_error=False))])
+    guarded = APIRouter(dependencies=[authorized, Depends(HTTPBearer(auto_error=False))])
     for path, kind in GENERATING.items():
         guarded.post(path, name=kind.__name__, openapi_extra=bodies.of(kind))(generating(kind))
     contexts_api.add_routes(guarded, service, bodies)
@@ -55,8 +49,8 @@ def make_app(service: Service) -> FastAPI:
         return json_response({"object": "list", "data": [openai_api.model_card(n, started) for n in config.names]})
 
     @guarded.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> Response:
-        service.planner.check_model(name)
+    async def get_model(name: str, planner: RequestPlanner = authorized) -> Response:
+        planner.check_model(name)
         return json_response(openai_api.model_card(name or config.names[0], started))
 
     @guarded.get("/api/tags")
@@ -68,9 +62,9 @@ def make_app(service: Service) -> FastAPI:
         return json_response({"models": [ollama_api.loaded_card(tags[0], engine, positions)]})
 
     @guarded.post("/api/show", openapi_extra=bodies.of(ollama_api.ShowRequest))
-    async def show_model(request: Request) -> Response:
+    async def show_model(request: Request, planner: RequestPlanner = authorized) -> Response:
         asked = validated(ollama_api.ShowRequest, from_json(await read_body(request, config)), {})
-        service.planner.check_model(asked.model or asked.name)
+        planner.check_model(asked.model or asked.name)
         return json_response(ollama_api.shown(tags[0], engine, positions))
 
     @guarded.get("/api/version")

@@ -34,7 +34,13 @@ class Config:
     max_queue: int = 64
     max_body_bytes: int = 8 * MIB
     body_seconds: float = 60
-    api_key: str | None = None
+    stall_seconds: float = 30
+    """How long a client may read nothing of its response."""
+    api_keys: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    """From `parse_origins`."""
+    host: str = "localhost"
+    """What the address was given as."""
     press_description: str = field(init=False)
     """With its arguments, from before it has run or loaded anything."""
 

@@ -1,8 +1,9 @@
 """One request that needs the model, from its body to the last byte of its response."""
 
 import asyncio
+import hmac
 import json
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -64,18 +65,28 @@ def from_json(body: bytearray) -> dict[str, Any]:
 class Service:
     """What the exchanges share. Only the event loop's thread touches it."""
 
-    def __init__(self, config: Config, planner: RequestPlanner, worker: Worker) -> None:
-        self.config, self.planner, self.worker = config, planner, worker
+    def __init__(self, config: Config, planners: Mapping[str, RequestPlanner], worker: Worker) -> None:
+        """The planners are by API key."""
+        self.config, self.planners, self.worker = config, planners, worker
         self.n_requests = 0
         self.tokenizing = anyio.CapacityLimiter(2)  # a long text takes many times its size in memory
+
+    async def authorize(self, request: Request) -> RequestPlanner:
+        """Gives the planner of the request's API key."""
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        sent = given.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        for key, planner in self.planners.items():
+            if not self.config.api_keys or hmac.compare_digest(sent, key.encode()):
+                return planner
+        raise ApiError(401, "send this server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
 
 
 class Exchange(Response):
     """A response that does all its work while it is sent, so that a disconnect ends that work at any stage."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, planner: RequestPlanner) -> None:
         super().__init__()
-        self.service, self.config = service, service.config
+        self.service, self.planner, self.config = service, planner, service.config
         self.tickets: list[Ticket] = []
         self.events: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
 
@@ -133,8 +144,8 @@ class Exchange(Response):
 
 
 class Generating(Exchange):
-    def __init__(self, service: Service, kind: type[Generation]) -> None:
-        super().__init__(service)
+    def __init__(self, service: Service, planner: RequestPlanner, kind: type[Generation]) -> None:
+        super().__init__(service, planner)
         self.kind = kind
 
     async def answer(self, body: bytearray) -> Response:
@@ -149,7 +160,7 @@ class Generating(Exchange):
 
     def _planned(self, body: bytearray) -> tuple[Generation, list[Plan]]:
         request = self.kind.parse(from_json(body))
-        return request, self.service.planner.plans(request)
+        return request, self.planner.plans(request)
 
     async def _chunks(self, request: Generation, piece: Piece | None) -> AsyncIterator[str]:
         model, latest, n_open = self.config.names[0], dict[int, Piece](), len(self.tickets)

@@ -2,40 +2,60 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
+from safetensors import SafetensorError, safe_open
 
+from ..files import PREFIX
 from ..kv.context import CompressedContext
 
 SUFFIX = ".safetensors"
 PREFIXES = "prefixes"  # the folder of the files that the server makes, and deletes, of its own accord
-PREFIX_NAME = re.compile(r"[0-9a-f]{16}-\d+-[0-9a-f]{32}-(document|turn)")
+PREFIX_NAME = re.compile(r"[0-9a-f]{16}(\.[0-9a-f]{8})*-\d+-[0-9a-f]{32}-(document|turn)")
+KEYS = "keys"  # it has a folder of named contexts for each API key
 
 
 class Folder:
-    """Named contexts lie in the folder itself, and go only when a client says so."""
+    """A named context is known by its path in the folder, less the suffix. It goes only when a client says so."""
 
     def __init__(self, path: Path, max_bytes: int) -> None:
         self.path, self.prefixes, self.max_bytes = path, path / PREFIXES, max_bytes
+        self.heir_file = path / KEYS / "first"
         try:
             self.prefixes.mkdir(parents=True, exist_ok=True)
-            self._lock = FileLock(self.prefixes / "lock")
-            with self._lock:
+            self.lock = FileLock(self.prefixes / "lock")
+            with self.lock:
                 self._make_room(0)
         except OSError as error:
             raise OSError(f"cannot keep contexts in {path}: {error.strerror}") from error
 
+    def heir(self, candidate: str) -> str:
+        """The API key that has the contexts which belong to no key: the first that the folder was ever served with."""
+        with self.lock:
+            if not (self.heir_file.exists() and self.heir_file.read_text()):
+                self.heir_file.parent.mkdir(exist_ok=True)
+                self.heir_file.write_text(candidate)
+            return self.heir_file.read_text()
+
     def named(self) -> dict[str, os.stat_result]:
-        return dict(_files(self.path))
+        homes = {"": self.path} | {f"{KEYS}/{home.name}/": home for home in self.path.glob(f"{KEYS}/*/")}
+        return {start + name: status for start, home in homes.items() for name, status in _files(home)}
 
     def stored(self) -> dict[str, os.stat_result]:
         return {name: status for name, status in _files(self.prefixes) if PREFIX_NAME.fullmatch(name)}
 
     def file(self, name: str) -> Path:
         return (self.prefixes if PREFIX_NAME.fullmatch(name) else self.path) / (name + SUFFIX)
+
+    def token_ids(self, name: str) -> list[int]:
+        """Without loading the rest. A file that has gone, or is no context, has none."""
+        with suppress(OSError, SafetensorError), safe_open(self.file(name), "pt") as file:
+            return file.get_tensor("token_ids").tolist()
+        return []
 
     @property
     def nbytes(self) -> int:
@@ -47,13 +67,13 @@ class Folder:
 
     def write(self, name: str, context: CompressedContext) -> bool:
         """False if it does not fit. A name that is taken is a `FileExistsError`."""
-        with self._lock:
+        with self.lock:
             if self.file(name).exists():
                 raise FileExistsError(name)
             if not self.has_room(context.nbytes):
                 return False
             self._make_room(context.nbytes)
-            self.prefixes.mkdir(parents=True, exist_ok=True)
+            self.file(name).parent.mkdir(parents=True, exist_ok=True)
             context.save(self.file(name))
             if not self.has_room(0):  # by its header
                 self.remove(name)
@@ -67,6 +87,12 @@ class Folder:
     def remove(self, name: str) -> None:
         self.file(name).unlink(missing_ok=True)
 
+    def remove_unfinished(self) -> None:
+        """What killed servers were writing among the prefixes. One that still writes holds the lock."""
+        with self.lock:
+            for partial in self.prefixes.glob(f"{PREFIX}*.partial"):
+                shutil.rmtree(partial)
+
     def _make_room(self, nbytes: int) -> None:
         """The least recently used go first."""
         excess = self.nbytes + nbytes - self.max_bytes
@@ -75,6 +101,11 @@ class Folder:
                 break
             self.remove(name)
             excess -= status.st_size
+
+
+def version(name: str, status: os.stat_result) -> str:
+    """Differs for each file that has had this name."""
+    return f"{name} {status.st_size} {status.st_mtime_ns}"
 
 
 def _files(folder: Path) -> Iterator[tuple[str, os.stat_result]]:

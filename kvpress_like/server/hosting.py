@@ -4,6 +4,8 @@ import signal
 import socket
 import threading
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import uvicorn
 
@@ -13,7 +15,10 @@ from ..generate.scheduler import Request
 from ..model.prompts import ContextPrompt
 from .app import make_app
 from .config import Config
+from .connections import Connection
 from .exchange import Service
+from .origins import guarded
+from .owners import owners_of
 from .planning import RequestPlanner
 from .store import Store
 from .worker import Worker
@@ -41,10 +46,15 @@ class Server:
             config.press.post_init_from_model(engine.model)
             engine.refresh()
         self.store = Store(engine, config.cache_bytes, config.open_folder())
-        self.planner, self.worker = RequestPlanner(self.store, config), Worker(self.store, config.max_rows)
+        owners = owners_of(config.api_keys, self.store.folder)
+        planners = {key: RequestPlanner(self.store, config, owner) for key, owner in owners.items()}
+        self.planner, self.worker = next(iter(planners.values())), Worker(self.store, config.max_rows)
         self._warm_up(engine, config)
-        app = make_app(Service(config, self.planner, self.worker))
-        self._http = uvicorn.Server(uvicorn.Config(app, log_level=log_level, lifespan="off", server_header=False))
+        app = guarded(make_app(Service(config, planners, self.worker)), config, listener.getsockname()[0])
+        http: Any = partial(Connection, stall_seconds=config.stall_seconds)
+        self._http = uvicorn.Server(
+            uvicorn.Config(app, http=http, ws="none", log_level=log_level, lifespan="off", server_header=False)
+        )
         self._listener = listener
         listener.listen(self._http.config.backlog)
 

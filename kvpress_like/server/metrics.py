@@ -12,6 +12,9 @@ GAUGES = {
     "waiting": "Answers in the queue",
     "cached_contexts": "Contexts in memory",
     "cache_bytes": "Their size",
+    "running_bytes": "What running work holds, its contexts included",
+    "memory_bytes": "Both together, with each context counted once",
+    "memory_limit_bytes": "--cache-mib",
     "disk_bytes": "The size of the contexts in --context-dir",
 }
 

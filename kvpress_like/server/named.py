@@ -3,15 +3,20 @@
 import secrets
 import threading
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from ..compress.contexts import n_shared
 from ..kv.context import CompressedContext
 from ..kv.file import count_tokens
 from .errors import ApiError, logger, refused
-from .folder import PREFIX_NAME
-from .store import Store, weight
+from .folder import PREFIX_NAME, version
+from .memory import Need
+from .owners import Owner
+from .store import Key, Store, family_of
 
 
 @dataclass(frozen=True)
@@ -21,49 +26,71 @@ class Listed:
     nbytes: int
     n_tokens: int
     version: str
-    """Differs for each context that has had this name."""
+    """Differs for each context that has had this name, whoever's it was."""
+    path: str = ""
+    """What the folder calls it."""
 
     def card(self) -> dict[str, Any]:
         sizes = {"bytes": self.nbytes, "context_tokens": self.n_tokens}
         return {"id": self.name, "name": self.name, "object": "context", "created": self.created, **sizes}
 
 
-class NamedContexts:
-    """A client's name is looked up among those that exist, and so never becomes a path. Any thread may call this."""
+@dataclass(frozen=True)
+class Named:
+    """The named contexts of a request, as one. It holds no entries, so a request that waits takes no memory."""
 
-    def __init__(self, store: Store) -> None:
-        self.store, self.folder = store, store.folder
-        self._held: dict[str, tuple[Listed, CompressedContext]] = {}
+    outline: CompressedContext
+    """Its tokens and its template's notes."""
+    versions: tuple[str, ...]
+    nbytes: int
+    need: Callable[[], Need]
+    """What `open` takes."""
+    open: Callable[[Hashable], CompressedContext]
+    """For the holder of that claim."""
+
+
+class NamedContexts:
+    """One owner's. A client's name is looked up among those that exist, and so never becomes a path.
+
+    Any thread may call this.
+    """
+
+    _loading = threading.Lock()
+
+    def __init__(self, store: Store, owner: Owner) -> None:
+        self.store, self.folder, self.owner = store, store.folder, owner
+        self._held: dict[str, Listed] = {}
         self._lock = threading.Lock()
 
     def all(self) -> list[Listed]:
-        return [listed for name in sorted(self._names()) if (listed := self._listed(name))]
+        return [listed for name, path in sorted(self._paths().items()) if (listed := self._listed(name, path))]
 
     def find(self, name: str) -> Listed:
-        if name in self._names() and (listed := self._listed(name)):
+        if (path := self._paths().get(name)) is not None and (listed := self._listed(name, path)):
             return listed
-        raise ApiError(404, f"there is no context named {name!r:.120}: /v1/contexts lists them", "context", "not_found")
+        raise _missing(name)
 
-    def open(self, names: Sequence[str]) -> tuple[CompressedContext, tuple[str, ...]]:
-        """These contexts as one, and their versions."""
-        found = list(map(self.find, names))
-        versions = tuple(listed.version for listed in found)
-        if len(found) == 1 and (held := self._held.get(names[0])):
-            return held[1], versions
-        if (context := self.store.recall(versions)) is None:
+    @contextmanager
+    def opened(self, names: Sequence[str]) -> Iterator[tuple[Named, CompressedContext] | tuple[None, None]]:
+        """These contexts as one, to plan a request by. Only one request at a time has them loaded for that."""
+        if not names:
+            yield None, None
+            return
+        found, memory = list(map(self.find, names)), self.store.memory
+        with nullcontext() if self._at_hand(found) else self._loading:
+            memory.claim(holder := object(), self._need(found), force=True)
             try:
-                parts = [self.open([name])[0] for name in names] if len(names) > 1 else []
-                context = self.store.engine.join(parts) if parts else self.store.load(names[0])
-            except (ValueError, OSError) as error:
-                reason = str(error).replace(f"{self.folder.path}/", "") if self.folder else str(error)
-                raise refused("context", f"cannot be used: {reason}") from None
-            self.store.remember(versions, context)
-        return context, versions
+                context, versions = self._open(found, holder), tuple(listed.version for listed in found)
+                memory.claim(holder, Need.of(context), force=True)
+                ways = partial(self._need, found), partial(self._open, found)
+                yield Named(_outline(context), versions, context.nbytes, *ways), context
+            finally:
+                memory.release(holder)
 
     def check_free(self, name: str) -> None:
         if PREFIX_NAME.fullmatch(name):
             raise refused("name", "has the form of the server's own files")
-        if name in self._names():
+        if name in self._paths():
             raise _taken(name)
 
     def add(self, name: str, context: CompressedContext) -> Listed:
@@ -71,16 +98,17 @@ class NamedContexts:
             self.check_free(name)
             if self.folder is not None:
                 try:
-                    kept, flag = self.folder.write(name, context), "--context-dir-mib"
+                    kept, flag = self.folder.write(self.owner.homes[0] + name, context), "--context-dir-mib"
                 except FileExistsError:
                     raise _taken(name) from None
                 except OSError as error:
                     logger.warning(f"A named context is not written: {error}")
                     raise ApiError(507, "the context cannot be written; the server's log has the reason") from None
-            else:
-                kept, flag = self.store.reserve(weight(context)), "--cache-mib"
+            elif kept := self.store.memory.keep(context):
                 listed = Listed(name, int(time.time()), context.nbytes, context.n_tokens, secrets.token_hex(8))
-                self._held |= {name: (listed, context)} if kept else {}
+                self.store.held[listed.version], self._held[name] = context, listed
+            else:
+                flag = "--cache-mib"
         if not kept:
             raise ApiError(
                 413,
@@ -91,26 +119,79 @@ class NamedContexts:
         return self.find(name)
 
     def delete(self, name: str) -> None:
+        """With all else that holds its text."""
         with self._lock:
-            self.store.forget((self.find(name).version,))
+            listed = self.find(name)
             if self.folder is not None:
-                self.folder.remove(name)
+                ids: Sequence[int] = self.folder.token_ids(listed.path)
+                self.folder.remove(listed.path)
             else:
-                self.store.reserve(-weight(self._held.pop(name)[1]))
+                context = self.store.held.pop(self._held.pop(name).version)
+                self.store.memory.let_go(context)
+                ids = context.token_ids
+        self.store.purge(self.owner, self._text_of(ids))
 
-    def _names(self) -> list[str]:
-        return list(self.folder.named() if self.folder else self._held)
+    def _text_of(self, ids: Sequence[int]) -> Sequence[int]:
+        """The tokens that any copy of a context's text has. Those at its ends can merge with their neighbours."""
+        prompts = self.store.engine.prompts
+        openings = [prompts.context("", thinking).token_ids for thinking in (False, True)]
+        own = ids[max(n_shared(ids, opening) for opening in openings) :]
+        return own[1:-1] if len(own) > 4 else own
 
-    def _listed(self, name: str) -> Listed | None:
+    def _key(self, found: Sequence[Listed]) -> Key:
+        return Key(family_of(self.owner, "", [listed.version for listed in found]), 0, "", "named")
+
+    def _at_hand(self, found: Sequence[Listed]) -> CompressedContext | None:
+        held = self.store.held.get(found[0].version) if len(found) == 1 else None
+        return held or self.store.memory.get(self._key(found))
+
+    def _need(self, found: Sequence[Listed]) -> Need:
+        if (context := self._at_hand(found)) is not None:
+            return Need.of(context)
+        parts = sum((self._need([listed]) for listed in found if len(found) > 1), Need())
+        return parts + Need(sum(listed.nbytes for listed in found))
+
+    def _open(self, found: Sequence[Listed], maker: Hashable) -> CompressedContext:
+        for listed in found:
+            if self.find(listed.name) != listed:  # it has been replaced while the request waited
+                raise _missing(listed.name)
+        if (context := self._at_hand(found)) is None:
+            try:
+                parts = [self._open([listed], maker) for listed in found if len(found) > 1]
+                context = self.store.engine.join(parts) if parts else self.store.load(found[0].path)
+            except (ValueError, OSError) as error:
+                reason = str(error).replace(f"{self.folder.path}/", "") if self.folder else str(error)
+                raise refused("context", f"cannot be used: {reason}") from None
+            self.store.remember(self._key(found), context, maker)
+        return context
+
+    def _paths(self) -> dict[str, str]:
+        """By name."""
+        if self.folder is None:
+            return dict.fromkeys(list(self._held), "")
+        paths = list(self.folder.named())
+        names = [path.rpartition("/")[2] for path in paths]
+        homes = reversed(self.owner.homes)
+        return {name: path for home in homes for name, path in zip(names, paths, strict=True) if path == home + name}
+
+    def _listed(self, name: str, path: str) -> Listed | None:
         """None for a file that is no saved context, such as a model's weights."""
         if self.folder is None:
-            return self._held.get(name, [None])[0]
+            return self._held.get(name)
         try:
-            status, n_tokens = self.folder.file(name).stat(), count_tokens(self.folder.file(name))
+            status, n_tokens = self.folder.file(path).stat(), count_tokens(self.folder.file(path))
         except (OSError, ValueError):
             return None
-        version = f"{name} {status.st_size} {status.st_mtime_ns}"
-        return Listed(name, int(status.st_mtime), status.st_size, n_tokens, version)
+        return Listed(name, int(status.st_mtime), status.st_size, n_tokens, version(path, status), path)
+
+
+def _outline(context: CompressedContext) -> CompressedContext:
+    blank = CompressedContext(context.token_ids, {}, (), context.next_position, context.model, context.closing)
+    return replace(blank, enable_thinking=context.enable_thinking, template=context.template)
+
+
+def _missing(name: str) -> ApiError:
+    return ApiError(404, f"there is no context named {name!r:.120}: /v1/contexts lists them", "context", "not_found")
 
 
 def _taken(name: str) -> ApiError:

@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any
 
 from ..compat.cache import prefill as on_cache
+from ..compress.ceiling import Ceiling
 from ..compress.options import PrefillOptions, Variant
+from ..compress.pressing import backend_for
 from ..generate.cache import RowCeiling
 from ..generate.options import Options
 from ..kv.context import CompressedContext
@@ -17,25 +19,31 @@ from .choosing import choose
 from .config import Config
 from .errors import ApiError, logger, refused, too_long
 from .fields import Chat, Compression, Generation, NewContext, Prompt
+from .footprint import Footprint
 from .forms import Forms
-from .named import NamedContexts
+from .inheriting import Inheritance
+from .memory import Need
+from .named import Named, NamedContexts
+from .owners import Owner
 from .pieces import ReplyForm
 from .prompting import UNLIMITED, Prompter, Tokenized
 from .reuse import Recall
-from .store import Store, digest
-from .tickets import Plan, Scored
+from .store import Store, family_of
+from .tickets import Demand, Plan, Scored
 
 
 class RequestPlanner:
-    """Never runs the model, so any thread may call it."""
+    """For one owner's requests. It never runs the model, so any thread may call it."""
 
-    def __init__(self, store: Store, config: Config) -> None:
-        self.engine, self.store, self.config, self.named = store.engine, store, config, NamedContexts(store)
+    def __init__(self, store: Store, config: Config, owner: Owner) -> None:
+        self.engine, self.store, self.config, self.owner = store.engine, store, config, owner
+        self.named = NamedContexts(store, owner)
+        self._inheritance = Inheritance(store, config) if owner.inherits else None
         # One seed for all, so that a random press's context is the same whichever request it was made for.
         self.reading = PrefillOptions(config.prefill_chunk_size, seed=0, progress=lambda *progress: pause())
         self.positions = self.engine.runner.position_limit or UNLIMITED
         self.forms = Forms(self.engine)
-        self._model = digest(self.engine.identity.digest, self.engine.identity.dtype)
+        self._model = self.engine.identity.digest, self.engine.identity.dtype
         self._names = {spelling for name in config.names for spelling in (_plain(name), _plain(name).split("/")[-1])}
         self._warned = False
 
@@ -46,11 +54,19 @@ class RequestPlanner:
 
     def plans(self, request: Generation) -> list[Plan]:
         variant, choice = self._variant(request)
-        named, versions = self.named.open(request.context) if request.context else (None, ())
+        with self.named.opened(request.context) as (named, base):
+            return self._plans(request, variant, choice, named, base)
+
+    def _plans(
+        self, request: Generation, variant: Variant, choice: str, named: Named | None, base: CompressedContext | None
+    ) -> list[Plan]:
+        """`base` is the named context with its entries, which no plan may hold."""
         if named is not None and not (request.chooses or variant.max_cache_bytes):
             variant, choice = Variant(), ""  # it has been compressed already
         form, decoding = self.forms.of(request)
-        prompter = Prompter(self.engine, self.config, request, variant, self.reading, form.tools, named)
+        prompter = Prompter(
+            self.engine, self.config, request, variant, self.reading, form.tools, named.outline if named else None
+        )
         plans = []
         for prompt in request.prompts(self.engine.prompts.template.exists):
             if isinstance(prompt, Chat):
@@ -58,10 +74,9 @@ class RequestPlanner:
             else:
                 tokens = prompter.completion(prompt)
                 self._warn_if_templated(prompt, request)
-            recall = self._recall(tokens, variant, (choice, versions), named)
-            plan = self._echoing(self._plan(request, tokens, recall, form, decoding), request, prompt, tokens, named)
-            options = plan.options
-            assert options is not None
+            recall = self._recall(request, tokens, variant, choice, named, base)
+            options = self._options(request, decoding, recall, base, len(tokens.ids) - len(recall.ids))
+            plan = self._echoing(self._plan(request, tokens, recall, form, options), request, prompt, tokens, recall)
             seeds = [None if options.seed is None else options.seed + i for i in range(request.n_answers)]
             plans += [replace(plan, options=replace(options, seed=seed)) for seed in seeds]
         return plans
@@ -77,7 +92,9 @@ class RequestPlanner:
         source = parse_source(self.engine, text, given | {"progress": self.reading.progress})
         n_tokens = len(source.prompt.token_ids)
         self.engine.check(variant, source.reading, n_tokens)
-        return Plan(lambda: (source.make(self.engine), 0, ()), source, n_tokens, n_tokens, self._on_cache(variant))
+        demand = Demand(partial(Need, self._footprint(source.variant).reading(n_tokens)))
+        sizes = n_tokens, n_tokens, self._on_cache(variant)
+        return Plan(lambda maker: (source.make(self.engine), 0, ()), demand, source, *sizes)
 
     def _variant(self, request: Compression) -> tuple[Variant, str]:
         self.check_model(request.model)
@@ -93,45 +110,65 @@ class RequestPlanner:
     def _on_cache(self, variant: Variant) -> bool:
         return bool(on_cache.reason(self.engine.runner, variant, self.reading))
 
-    def _recall(self, tokens: Tokenized, variant: Variant, origin: Any, named: CompressedContext | None) -> Recall:
-        grows = variant.chunkable and not self._on_cache(variant) and not (named and named.on_cache)
-        if named is not None and not grows and variant != Variant():
-            self.engine.check_growth(variant, named)
-        ids = tokens.ids[: tokens.n_context if grows or named is None else named.n_tokens]
+    def _footprint(self, variant: Variant) -> Footprint:
+        return Footprint(backend_for(self.engine.backend, variant.press).runner, variant, self.reading.chunk_size)
+
+    def _recall(
+        self,
+        request: Generation,
+        tokens: Tokenized,
+        variant: Variant,
+        choice: str,
+        named: Named | None,
+        base: CompressedContext | None,
+    ) -> Recall:
+        grows = variant.chunkable and not self._on_cache(variant) and not (base and base.on_cache)
+        if base is not None and (grows or variant != Variant()):
+            self.engine.check_growth(variant, base)
+        ids = tokens.ids[: tokens.n_context if grows or base is None else base.n_tokens]
         reading = self.engine.for_prompt(self.reading, len(tokens.ids))
         self.engine.check_images(variant, reading, ids)
-        family = digest(self._model, origin, reading.chunk_size, reading.rope_length)
+        salt, versions = request.cache_salt, named.versions if named else ()
+        family = family_of(self.owner, salt, versions, self._model, choice, reading.chunk_size, reading.rope_length)
+        if self._inheritance is not None and not salt:
+            self._inheritance.take(family, request, variant, versions, reading)
         if (ceiling := self.engine.growth(variant).ceiling if variant.max_cache_bytes else None) is not None:
             reading = replace(reading, room=ceiling.tail(len(ids)), n_pinned=tokens.n_system)
-        return Recall(self.store, family, ids, tokens.n_opening, tokens.n_document, variant, reading, grows, named)
+        sizes, footprint = (tokens.n_opening, tokens.n_document), self._footprint(variant)
+        return Recall(self.store, family, ids, *sizes, variant, reading, grows, footprint, named)
 
-    def _plan(
-        self, request: Generation, tokens: Tokenized, recall: Recall, form: ReplyForm, decoding: Mapping[str, Any]
-    ) -> Plan:
+    def _plan(self, request: Generation, tokens: Tokenized, recall: Recall, form: ReplyForm, options: Options) -> Plan:
         n_context, variant, following = len(recall.ids), recall.variant, tokens.following
-        question, ceiling = tokens.ids[n_context:], None
-        options = self._options(request, decoding, recall, len(question))
+        question, ceiling, footprint = tokens.ids[n_context:], None, recall.footprint
+        n_more, folds = len(question) + options.max_new_tokens, bool(variant.needs & Needs.STEPS)
         if variant.max_cache_bytes is not None:
             ceiling = RowCeiling(self.engine.growth(variant, replace(recall.reading, room=0)), whole_turn=True)
-            n_more = len(question) + options.max_new_tokens
             ceiling.sizes.check(n_context, answering=True, n_more=n_more)
             if not ceiling.sizes.holds(n_context, n_more):
                 ceiling.growth.check_replays(n_context + n_more)
+                folds = True
+        row = partial(footprint.row, len(question), 1 + options.prompt_lookup_num_tokens)
+        folding = footprint.folding(n_context, n_more) if folds or self._on_cache(variant) else 0
+        demand = Demand(recall.need, row, folding, turn=footprint.turn)
         size = len(tokens.ids) - recall.n_stored()
-        plan = Plan(recall.make, recall.key, n_context, size, self._on_cache(variant), question, options, form, ceiling)
+        answer = question, options, form, ceiling
+        plan = Plan(
+            recall.make, demand, recall.key, n_context, size, self._on_cache(variant), *answer, named=recall.named
+        )
         goes_on = recall.grows and request.n_answers == 1
         return replace(plan, keep_turn=partial(recall.keep_turn, following)) if following and goes_on else plan
 
-    def _echoing(
-        self, plan: Plan, request: Generation, prompt: Prompt, tokens: Tokenized, named: CompressedContext | None
-    ) -> Plan:
+    def _echoing(self, plan: Plan, request: Generation, prompt: Prompt, tokens: Tokenized, recall: Recall) -> Plan:
         if not request.echoes:
             return plan
-        ids, decode = tokens.ids[named.n_tokens if named else 0 :], self.engine.prompts.decode
+        ids, decode = tokens.ids[recall.named.outline.n_tokens if recall.named else 0 :], self.engine.prompts.decode
         echo = prompt if isinstance(prompt, str) else decode(ids)
         added = ids[0] == self.engine.tokenizer.bos_token_id and not echo.startswith(decode(ids[:1]))
         plan = replace(plan, form=replace(plan.form, echo=echo))
-        return replace(plan, scored=Scored(ids, named, added), size=len(ids)) if request.wants_logprobs else plan
+        if not request.wants_logprobs:
+            return plan
+        start = recall.footprint.scoring(len(ids)) + (recall.named.nbytes if recall.named else 0)
+        return replace(plan, scored=Scored(ids, None, added), size=len(ids), demand=replace(plan.demand, start=start))
 
     def _warn_if_templated(self, prompt: str | list[int], request: Generation) -> None:
         told = self._warned or self.config.allow_special_tokens or request.allow_special_tokens is not None
@@ -142,32 +179,39 @@ class RequestPlanner:
                 f"chat template themselves, start the server with --allow-special-tokens"
             )
 
-    def _options(self, request: Generation, decoding: Mapping[str, Any], recall: Recall, n_question: int) -> Options:
-        budget = self._budget(request, recall, n_question)
+    def _options(
+        self,
+        request: Generation,
+        decoding: Mapping[str, Any],
+        recall: Recall,
+        base: CompressedContext | None,
+        n_question: int,
+    ) -> Options:
+        budget = self._budget(request, recall, base, n_question)
         if request.min_tokens > budget:
             limit = f"{request.spelled('max_tokens')} ({budget})"
             raise refused(request.spelled("min_tokens"), f"({request.min_tokens}) is above {limit}")
         options, lookup = self.engine.options({**decoding, "max_new_tokens": budget}), request.prompt_lookup_num_tokens
         supports_rollback = self.engine.supports_rollback(recall.variant, self.reading)
-        supports_rollback &= recall.named is None or recall.named.supports_rollback
+        supports_rollback &= base is None or base.supports_rollback
         if lookup is None:
             lookup = self.config.prompt_lookup_num_tokens if supports_rollback else 0
         elif lookup and not supports_rollback:
             raise refused("prompt_lookup_num_tokens", "cannot be used with this press or model")
         return replace(options, prompt_lookup_num_tokens=lookup)
 
-    def _budget(self, request: Generation, recall: Recall, n_question: int) -> int:
+    def _budget(self, request: Generation, recall: Recall, base: CompressedContext | None, n_question: int) -> int:
         variant, n_context = recall.variant, len(recall.ids)
         n_prompt, given = n_context + n_question, request.max_tokens
         if request.num_ctx is not None and n_prompt > request.num_ctx:
             raise too_long(f"the prompt has {n_prompt} tokens, and {request.spelled('num_ctx')} is {request.num_ctx}")
+        if variant.max_cache_bytes is not None:
+            Ceiling(recall.footprint.runner, variant).check(n_context)
         try:
-            end = self.engine.check(variant, self.reading, n_context, recall.named if recall.grows else None)
+            end = self.engine.check(variant, self.reading, n_context, base if recall.grows else None)
             endless = variant.max_cache_bytes and variant.needs & Needs.NEW_POSITIONS
             room = UNLIMITED if endless else self.positions - end - n_question
-        except ValueError as error:  # the variant has passed this check, so the length is what fails it
-            if "max_cache_bytes" in str(error):
-                raise
+        except ValueError:  # the variant, its ceiling and the base have passed, so the length is what fails
             room = 0
         limit = f"the model's maximum context length is {self.positions} tokens, and the prompt has {n_prompt}"
         if room <= 0:

@@ -1,6 +1,6 @@
 """Making a prompt's context from the longest stored prefix, and choosing what to keep of a conversation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,9 @@ from ..generate.row import Row
 from ..kv.context import CompressedContext
 from ..model.prompts import ContextPrompt
 from ..source import Source
+from .footprint import Footprint
+from .memory import Need
+from .named import Named
 from .prompting import Following
 from .store import Key, Store
 
@@ -33,36 +36,48 @@ class Recall:
     reading: PrefillOptions
     grows: bool
     """Whether a context of this press and model can take more tokens."""
-    named: CompressedContext | None = None
+    footprint: Footprint
+    named: Named | None = None
     """The context that holds the first tokens, if the request names one."""
 
     @cached_property
     def key(self) -> Key:
         return Key.of(self.family, self.ids, "turn")
 
-    def find(self) -> tuple[CompressedContext | None, list[Key]]:
-        """The longest stored prefix that is of use, and the keys of all prefixes."""
-        keys = self.store.prefixes(self.family, self.ids)
-        usable = (key for key in keys if self.grows or key.n_tokens == len(self.ids))
-        return next(filter(None, map(self.store.get, usable)), None), keys
-
     def n_stored(self) -> int:
-        """It also brings the prefix from the disk, which the model's thread then need not wait for."""
-        found = self.find()[0] or self.named
-        return 0 if found is None else found.n_tokens
+        usable = self._usable(self.store.prefixes(self.family, self.ids))
+        return usable[0].n_tokens if usable else self.named.outline.n_tokens if self.named else 0
 
-    def make(self) -> tuple[CompressedContext, int, list[str]]:
+    def need(self) -> Need:
+        """The memory that `make` would take now."""
+        need, n_base, nbytes = Need(), 0, 0
+        if usable := self._usable(self.store.prefixes(self.family, self.ids)):
+            n_base, base = usable[0].n_tokens, self.store.peek(usable[0])
+            nbytes = base.nbytes if base else self.store.file_bytes(str(usable[0]))
+            need = Need.of(base) if base else Need(nbytes)
+        elif self.named is not None:
+            need, n_base, nbytes = self.named.need(), self.named.outline.n_tokens, self.named.nbytes
+        made = work = 0
+        for end in self._ends(n_base):
+            if n_base < end or (not usable and self.variant != Variant() and n_base == end):
+                work = max(work, made + self.footprint.reading(end, n_base, nbytes))
+                n_base, nbytes = end, self.footprint.context(end, n_base, nbytes)
+                made += nbytes
+        return need + Need(work)
+
+    def make(self, maker: Hashable) -> tuple[CompressedContext, int, list[str]]:
         """The context, how many of its tokens were not read again, and what the client should know."""
-        (context, keys), notes = self.find(), []
-        n_cached = 0 if (start := context or self.named) is None else start.n_tokens
-        if context is None and self.named is not None and self.variant == Variant():
-            context = self.named  # and otherwise it is pressed again first
-        n_document = self.n_document or (0 if n_cached else len(self.ids))
-        for end in sorted({n_document if self.grows and n_document else len(self.ids), len(self.ids)}):
+        keys, notes = self.store.prefixes(self.family, self.ids), []
+        context = next(filter(None, (self.store.get(key, maker) for key in self._usable(keys))), None)
+        start = context or (self.named.open(maker) if self.named else None)
+        n_cached = 0 if start is None else start.n_tokens
+        if self.variant == Variant():
+            context = start  # and otherwise a named context is pressed again first
+        for end in self._ends(n_cached):
             if context is None or context.n_tokens < end:
-                context = self._read(context or self.named, end)
-                key = Key.of(self.family, self.ids[:end], "document" if end <= n_document else "turn")
-                if end and not self.store.put(key, context):
+                context = self._read(context or start, end)
+                key = Key.of(self.family, self.ids[:end], "document" if end <= self._n_document(n_cached) else "turn")
+                if end and not self.store.put(key, context, maker):
                     notes = [TOO_LARGE.format(context.nbytes)]
         # The state before the latest turn stays, for a client that edits that turn or asks for another answer.
         for key in keys:
@@ -74,7 +89,14 @@ class Recall:
         return context, n_cached, notes
 
     def keep_turn(
-        self, following: Following, before: CompressedContext, row: Row, batch: Batch, reply: Mapping[str, Any]
+        self,
+        following: Following,
+        maker: Hashable,
+        claim: Callable[[], bool],
+        before: CompressedContext,
+        row: Row,
+        batch: Batch,
+        reply: Mapping[str, Any],
     ) -> None:
         """Store the context of the next turn. Most of its new tokens are in the row's tail."""
         n_turn = len(row.prompt) + len(row.token_ids)
@@ -82,14 +104,25 @@ class Recall:
             return  # many questions about a document are asked once, and each would leave a copy of it
         ids = following(reply)
         key = Key.of(self.family, ids, "turn")
-        if list(ids[: len(self.ids)]) != list(self.ids) or key in self.store.prefixes(self.family, ids):
+        if list(ids[: len(self.ids)]) != list(self.ids) or key in self.store.prefixes(self.family, ids) or not claim():
             return
         engine, grown = self.store.engine, row.cache.finish(batch, before, ids[len(self.ids) :])
         layers = engine.runner.entries_in(grown.layers)
         lengths = [length for i in engine.runner.pressed for length in layers[i].lengths]
         if (budget := final_budget(self.variant, len(ids))) is None or sum(lengths) > SLACK * budget * len(lengths):
             grown = engine.growth(self.variant, self.reading).after_turn(before, grown)
-        self.store.put(key, grown)
+        self.store.put(key, grown, maker)
+
+    def _usable(self, keys: Sequence[Key]) -> list[Key]:
+        return [key for key in keys if self.grows or key.n_tokens == len(self.ids)]
+
+    def _n_document(self, n_cached: int) -> int:
+        return self.n_document or (0 if n_cached else len(self.ids))
+
+    def _ends(self, n_cached: int) -> list[int]:
+        """The lengths at which a context is stored on the way."""
+        n_document = self._n_document(n_cached)
+        return sorted({n_document if self.grows and n_document else len(self.ids), len(self.ids)})
 
     def _read(self, base: CompressedContext | None, end: int) -> CompressedContext:
         first = 0 if base is None else base.n_tokens

@@ -3,33 +3,30 @@
 import hashlib
 import threading
 from collections.abc import Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from cachetools import LRUCache
 
 from ..engine import Engine
 from ..kv.context import CompressedContext
 from ..model.images import ImageToken
+from ..pausing import pause
 from .errors import logger
-from .folder import Folder
+from .folder import Folder, version
+from .memory import Memory, Need
+from .owners import Owner
 
 MOST_UNWRITTEN = 8  # contexts that wait for the disk, and so stay in memory
-
-
-def weight(context: CompressedContext) -> int:
-    """Its tensors' bytes, and about those of its Python objects, which outweigh a tiny context's tensors."""
-    return context.nbytes + 48 * context.n_tokens + 2048 * (len(context.layers) + 1)
 
 
 class Key(NamedTuple):
     """Of the context of a prompt's first tokens. As a string it is a file's name."""
 
     family: str
-    """A digest of the model, the press and all else that makes a context what it is, but for its tokens."""
+    """See `family_of`."""
     n_tokens: int
     digest: str
     kind: str
@@ -37,6 +34,16 @@ class Key(NamedTuple):
 
     def __str__(self) -> str:
         return "-".join(map(str, self))
+
+    @property
+    def client(self) -> str | None:
+        """The tag of its owner and salt. A file that an earlier release wrote has none."""
+        return next(iter(self.family.split(".")[1:]), None)
+
+    @property
+    def sources(self) -> set[str]:
+        """The tags of the named contexts that it has grown from."""
+        return set(self.family.split(".")[2:])
 
     @classmethod
     def parse(cls, name: str) -> "Key":
@@ -48,27 +55,41 @@ class Key(NamedTuple):
         return cls(family, len(ids), _digests(ids, [len(ids)])[len(ids)], kind)
 
 
+def family_of(owner: Owner, salt: str, versions: Sequence[str], *making: Any) -> str:
+    """A digest of all that makes a context what it is, but for its tokens. The tags after it are for deleting."""
+    return ".".join([digest(owner.id, salt, tuple(versions), making), _tag(owner.id, salt), *map(_tag, versions)])
+
+
 class Store:
     def __init__(self, engine: Engine, max_bytes: int, folder: Folder | None) -> None:
-        self.engine, self.folder, self.max_bytes = engine, folder, max_bytes
-        self._memory: LRUCache[Hashable, CompressedContext] = LRUCache(max_bytes, weight)
-        self._reserved = 0
+        self.engine, self.folder, self.memory = engine, folder, Memory(max_bytes)
+        self.held: dict[str, CompressedContext] = {}
+        """With no folder, the named contexts, by their versions."""
         self._unwritten: dict[Key, CompressedContext] = {}
         self._lock, self._disk = threading.RLock(), ThreadPoolExecutor(1, "disk")
+        self._reader = ThreadPoolExecutor(1, "reader")
 
     def prefixes(self, family: str, ids: Sequence[int]) -> list[Key]:
         """The keys of the stored contexts that these tokens begin with, the longest first."""
-        with self._lock:
-            keys = {key for key in [*self._memory, *self._unwritten] if isinstance(key, Key)}
-        keys |= set(map(Key.parse, self.folder.stored() if self.folder else ()))
+        keys = {*self._in_memory(), *self._on_disk()}
         keys = {key for key in keys if key.family == family and key.n_tokens <= len(ids)}
         digests = _digests(ids, sorted({key.n_tokens for key in keys}))
         return sorted((key for key in keys if key.digest == digests[key.n_tokens]), reverse=True)
 
-    def get(self, key: Key) -> CompressedContext | None:
-        if (context := self.recall(key) or self._unwritten.get(key)) is None and self.folder is not None:
+    def peek(self, key: Key) -> CompressedContext | None:
+        """If it is in memory."""
+        return self.memory.peek(key) or self._unwritten.get(key)
+
+    def file_bytes(self, name: str) -> int:
+        with suppress(OSError):
+            return self.folder.file(name).stat().st_size if self.folder else 0
+        return 0
+
+    def get(self, key: Key, maker: Hashable) -> CompressedContext | None:
+        """`maker` has claimed the memory to load it, as for `Memory.put`."""
+        if (context := self.memory.get(key) or self._unwritten.get(key)) is None and self.folder is not None:
             try:
-                self.remember(key, context := self.load(str(key)))
+                self.remember(key, context := self.load(str(key)), maker)
             except FileNotFoundError:
                 return None
             except (ValueError, OSError) as error:
@@ -77,14 +98,20 @@ class Store:
                     self.folder.remove(str(key))
         return context
 
-    def put(self, key: Key, context: CompressedContext) -> bool:
-        """False if it is too large to keep. It reaches the disk a moment later."""
-        kept = self.remember(key, context)
+    def remember(self, key: Key, context: CompressedContext, maker: Hashable) -> bool:
+        """In memory only. False if it is too large. What has grown from a deleted context is not kept."""
+        with self._lock:
+            return self._is_orphan(key) or self.memory.put(key, context, maker)
+
+    def put(self, key: Key, context: CompressedContext, maker: Hashable) -> bool:
+        """As `remember`, and it reaches the disk a moment later."""
+        kept = self.remember(key, context, maker)
         if self.folder is None or context.on_cache or not self.folder.has_room(context.nbytes):
             return kept
         if len(self._unwritten) < MOST_UNWRITTEN:
             with self._lock:
                 self._unwritten[key] = context
+                self.memory.claim(key, Need.of(context), force=True)
             self._disk.submit(self._write, self.folder, key)
         else:
             logger.warning("The disk is too slow for the new contexts, so one is not written")
@@ -92,80 +119,107 @@ class Store:
 
     def touch(self, key: Key) -> None:
         """Count it as just used."""
-        self.recall(key)
+        self.memory.get(key)
         if self.folder is not None:
             self.folder.touch(str(key))
 
     def drop(self, key: Key) -> None:
-        self.forget(key)
+        self._forget(key)
         if self.folder is not None:
             self._disk.submit(self.folder.remove, str(key))
 
     def load(self, name: str) -> CompressedContext:
-        """From the folder onto the model's devices."""
+        """From the folder onto the model's devices. On the model's thread, other answers go on meanwhile."""
         assert self.folder is not None
-        context = self.engine.adopt(replace(CompressedContext.load(self.folder.file(name)), source=name))
+        loading = self._reader.submit(CompressedContext.load, self.folder.file(name))
+        while not wait([loading], 0.002).done:
+            pause()
+        context = self.engine.adopt(replace(loading.result(), source=name))
         return replace(context, source=None, model=self.engine.identity)
 
-    def recall(self, key: Hashable) -> CompressedContext | None:
-        with self._lock:
-            return self._memory.get(key)
+    def purge(self, owner: Owner, ids: Sequence[int]) -> None:
+        """After a named context of these tokens has gone: remove what has grown from it, and copies of its text.
 
-    def remember(self, key: Hashable, context: CompressedContext) -> bool:
-        """In memory only. False if it does not fit."""
-        with self._lock:
-            if fits := self._make_room(weight(context)):
-                self._memory[key] = context
-            return fits
+        Copies under a salt stay, or deleting a guess would show whether another client has sent it.
+        """
+        clients, text = {_tag(owner.id, ""), *[None] * owner.inherits}, _text(ids)
+        with self.folder.lock if self.folder else nullcontext():  # no server writes meanwhile
+            self.forget_orphans()
+            for key in self._in_memory():
+                if key.client in clients and (context := self.peek(key)) and text and text in context.token_text:
+                    self._forget(key)
+            if self.folder is None:
+                return
+            living = self._living()
+            for key in self._on_disk():
+                searched = text and key.client in clients and key.n_tokens >= len(ids)
+                if key.sources - living or (searched and text in _text(self.folder.token_ids(str(key)))):
+                    self.folder.remove(str(key))
+            self.folder.remove_unfinished()
 
-    def forget(self, key: Hashable) -> None:
+    def forget_orphans(self) -> None:
+        """Free what has grown from named contexts that are gone, whichever server has deleted them."""
         with self._lock:
-            self._memory.pop(key, None)
-            self._unwritten.pop(key, None)  # type: ignore[call-overload]
-
-    def reserve(self, nbytes: int) -> bool:
-        """Take memory for a context that is held elsewhere, or give it back. False if there is not so much."""
-        with self._lock:
-            fits = self._make_room(nbytes)
-            self._reserved += nbytes * fits
-            return fits
-
-    def clear(self) -> bool:
-        """Free the memory of all that can be made or loaded again. Whether there was any."""
-        with self._lock:
-            had_any = bool(self._memory)
-            self._memory.clear()
-        return had_any
+            derived = [key for key in self._in_memory() if key.sources]
+            living = self._living() if derived else set()
+            for key in derived:
+                if key.sources - living:
+                    self._forget(key)
 
     def status(self) -> dict[str, int]:
-        with self._lock:
-            memory = {"cached_contexts": len(self._memory), "cache_bytes": int(self._memory.currsize) + self._reserved}
-        return memory | {"disk_bytes": self.folder.nbytes if self.folder else 0}
+        return self.memory.status() | {"disk_bytes": self.folder.nbytes if self.folder else 0}
+
+    def flush(self) -> None:
+        """Wait for the disk."""
+        self._disk.submit(int).result()
 
     def close(self) -> None:
-        """Wait for the disk."""
         self._disk.shutdown()
+        self._reader.shutdown()
 
-    def _make_room(self, nbytes: int) -> bool:
-        free = self.max_bytes - self._reserved - nbytes
-        while 0 <= free < self._memory.currsize:
-            self._memory.popitem()
-        return free >= 0
+    def _in_memory(self) -> list[Key]:
+        with self._lock:
+            return [key for key in [*self.memory.keys(), *self._unwritten] if isinstance(key, Key)]
+
+    def _on_disk(self) -> list[Key]:
+        return list(map(Key.parse, self.folder.stored() if self.folder else ()))
+
+    def _living(self) -> set[str]:
+        """The tags of the named contexts that exist."""
+        versions = [version(*item) for item in self.folder.named().items()] if self.folder else list(self.held)
+        return set(map(_tag, versions))
+
+    def _is_orphan(self, key: Key) -> bool:
+        return bool(key.sources and key.sources - self._living())
+
+    def _forget(self, key: Key) -> None:
+        with self._lock:
+            self.memory.pop(key)
+            self._unwritten.pop(key, None)
 
     def _write(self, folder: Folder, key: Key) -> None:
         try:
-            if (context := self._unwritten.get(key)) is not None:
-                with suppress(FileExistsError):  # another server was first
+            with folder.lock, suppress(FileExistsError):  # another server was first
+                if (context := self._unwritten.get(key)) is not None and not self._is_orphan(key):
                     folder.write(str(key), context)
         except (OSError, ValueError) as error:
             logger.warning(f"A context is not written to disk: {error}")
         finally:
             with self._lock:
                 self._unwritten.pop(key, None)
+                self.memory.release(key)
 
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _tag(*parts: str) -> str:
+    return digest(*parts)[:8]
+
+
+def _text(ids: Sequence[int]) -> str:
+    return "".join(map(chr, ids))
 
 
 def _digests(ids: Sequence[int], lengths: Sequence[int]) -> dict[int, str]:

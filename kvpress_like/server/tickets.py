@@ -1,7 +1,7 @@
 """What the worker is given."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..generate.batch import Batch
@@ -10,6 +10,8 @@ from ..generate.options import Options
 from ..generate.row import Row
 from ..kv.context import CompressedContext
 from .errors import ApiError
+from .memory import Need
+from .named import Named
 from .pieces import Piece, ReplyForm, Token
 
 
@@ -19,17 +21,34 @@ class Scored:
 
     ids: Sequence[int]
     after: CompressedContext | None
-    """The named context that it follows."""
+    """The named context that it follows, once the request has started."""
     n_added: int
     """Its first token is left out if the server has added it."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The memory of one answer."""
+
+    context: Callable[[], Need]
+    """To get its context, from what is stored at that moment."""
+    row: Callable[[int], int] = lambda n_new: 0
+    """Beside its context, once it has so many tokens."""
+    folds: int = 0
+    """For a row that makes contexts of its own."""
+    start: int = 0
+    """Beside those, until its row first runs."""
+    turn: Callable[[CompressedContext, int], int] = lambda context, n_tokens: 0
+    """To store its context with a turn of so many tokens."""
 
 
 @dataclass(frozen=True)
 class Plan:
     """One answer to make, checked and in token ids."""
 
-    context: Callable[[], tuple[CompressedContext, int, Sequence[str]]]
-    """Gives it, how many of its tokens were stored, and warnings. It is for the model's thread."""
+    context: Callable[[Hashable], tuple[CompressedContext, int, Sequence[str]]]
+    """Gives it, how many of its tokens were stored, and warnings. It takes the holder of the claim on memory."""
+    demand: Demand
     key: Hashable
     """Equal for plans that one compressed context serves."""
     n_context: int
@@ -39,11 +58,14 @@ class Plan:
     question: Sequence[int] = ()
     options: Options | None = None
     """None asks for the context alone."""
-    form: ReplyForm = ReplyForm()
+    form: ReplyForm = field(default_factory=ReplyForm)
     ceiling: RowCeiling | None = None
     scored: Scored | None = None
-    keep_turn: Callable[[CompressedContext, Row, Batch, Mapping[str, Any]], None] | None = None
-    """Stores the conversation with its reply, for the next turn."""
+    named: Named | None = None
+    keep_turn: (
+        Callable[[Hashable, Callable[[], bool], CompressedContext, Row, Batch, Mapping[str, Any]], None] | None
+    ) = None
+    """Stores the conversation with its reply, for the next turn, if its holder can claim the memory."""
 
 
 @dataclass(eq=False)
@@ -56,6 +78,8 @@ class Ticket:
     announced: bool = False
     context: CompressedContext | None = None
     """The one that it began with, if that is needed later."""
+    held: Need = field(default_factory=Need)
+    """Its claim on memory while its row runs."""
     n_cached: int = 0
     warnings: Sequence[str] = ()
     echoed: Sequence[Token] = ()

@@ -131,11 +131,13 @@ class Talk:
 
 
 @contextmanager
-def serving(pipe, **settings):
+def serving(pipe, api_key=None, **settings):
+    """The clients send the first key."""
+    settings = {"api_keys": (api_key,) if api_key else ()} | settings
     with bind("127.0.0.1", 0) as listener:
         server = Server(pipe.engine, Config((NAME,), **settings), listener, "error")
         thread = threading.Thread(target=server.run, daemon=True)
-        clients = Clients(server.url, settings.get("api_key"))
+        clients = Clients(server.url, *settings["api_keys"][:1])
         clients.server = server
         thread.start()
         try:

@@ -8,8 +8,11 @@ import sys
 
 import httpx
 import pytest
+from typer.testing import CliRunner
 
+from kvpress_like.cli import app
 from kvpress_like.cli import serve as command
+from kvpress_like.server.config import Config
 
 from .serving import OLLAMA_CHAT, PATIENCE, body
 
@@ -37,9 +40,34 @@ def test_bad_settings_are_refused_before_the_model_loads(monkeypatch):
     monkeypatch.setattr(command.common, "open_pipeline", lambda *args: pytest.fail("the model was loaded"))
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="cannot listen on 127"):
         command.serve("unused", port=taken.getsockname()[1])
-    for settings, words in (({"press": "knrom"}, "knorm"), ({"api_key": ""}, "--api-key"), ({"ratio": 2}, "ratio")):
+    for settings, words in (
+        ({"press": "knrom"}, "knorm"),
+        ({"api_key": ["sesame", ""]}, "--api-key"),
+        ({"allowed_origins": ["example.com"]}, "--allowed-origins"),
+        ({"ratio": 2}, "ratio"),
+    ):
         with pytest.raises(ValueError, match=words):
             command.serve("unused", port=0, **settings)
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "keys"),
+    [
+        (["--api-key", "a", "--api-key", "b"], "c", ("a", "b")),
+        ([], "open sesame", ("open sesame",)),
+        ([], "a\nb\n", ("a", "b")),
+        ([], " ", None),
+    ],
+)
+def test_keys_come_from_the_flags_or_from_the_variables_lines(monkeypatch, flags, variable, keys):
+    def stop(config):
+        found.append(config.api_keys)
+        raise ValueError("that is enough")
+
+    found = []
+    monkeypatch.setattr(Config, "open_folder", stop)
+    CliRunner().invoke(app, ["serve", "--model", "unused", *flags], env={"KVPRESS_LIKE_API_KEY": variable})
+    assert found == ([keys] if keys else [])
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 
 import kvpress_like as kv
 from kvpress_like.presses.registry import PRESSES
-from kvpress_like.server.store import weight
+from kvpress_like.server.memory import weight
 
 from ..tiny import TEXT, tiny_model, tiny_pipeline, tiny_tokenizer
 from .serving import CHAT, COMPLETION, OLLAMA_CHAT, OLLAMA_GENERATE, QUESTION, body, chat, serving
@@ -113,12 +113,14 @@ def test_history_is_the_context_unless_only_the_system_message_is_to_be(served, 
 
 
 def test_the_least_recently_used_context_goes_first(pipe):
+    def hit(mark):
+        return sent(clients, messages=chat(document=mark + TEXT))[0] > 0
+
     size = weight(pipe.compress(chat(document=f"a{TEXT}")[:1]))
-    with serving(pipe, cache_bytes=int(2.5 * size)) as clients:
-        hits = [sent(clients, messages=chat(document=mark + TEXT))[0] > 0 for mark in "abacab"]
-        assert hits == [False, False, True, False, True, False]
-        assert [sent(clients, messages=chat(document=TEXT * 4))[0] for _ in range(2)] == [0, 0]
-        assert (clients.health()["cached_contexts"], clients.health()["cache_bytes"]) == (2, 2 * size)
+    with serving(pipe, cache_bytes=10 * size) as clients:
+        assert [(hit(mark), hit("a")) for mark in "abcdefghijk"] == [(False, True)] * 11
+        assert [hit("k"), hit("b")] == [True, False]
+        assert clients.health()["cache_bytes"] == clients.health()["cached_contexts"] * size <= 10 * size
 
 
 def test_a_chunked_prefill_is_the_pipelines(pipe):

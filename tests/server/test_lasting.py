@@ -17,7 +17,7 @@ def files(folder):
 
 def settle(clients):
     wait_for(clients.idle)
-    clients.server.store._disk.submit(int).result()
+    clients.server.store.flush()
 
 
 def test_another_server_goes_on_with_a_conversation(pipe, tmp_path):

@@ -1,0 +1,77 @@
+"""How much memory a request will take, before any of it has run."""
+
+from dataclasses import dataclass
+
+from ..backends.tails import SMALLEST
+from ..compress.ceiling import Ceiling
+from ..compress.options import Variant, final_budget
+from ..generate.batch import ROW_TOKENS
+from ..generate.forcing import MOST_LOGITS
+from ..kv.context import CompressedContext
+from ..model.runner import Runner
+
+FLOAT = 4  # a CPU computes in float32, whatever the model's dtype
+ACTIVATIONS = 16  # vectors of the hidden size that a layer holds for each token that it reads
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes. A base is the context that tokens are read onto."""
+
+    runner: Runner
+    variant: Variant
+    chunk_size: int | None
+
+    def context(self, n_tokens: int, n_base: int = 0, base_bytes: int = 0) -> int:
+        whole = base_bytes + self._entries(n_tokens - n_base)
+        if self.variant.max_cache_bytes is not None:
+            return min(whole, Ceiling(self.runner, self.variant).max_bytes)
+        budget = final_budget(self.variant, n_tokens)
+        return whole if budget is None else min(whole, self._entries(budget))
+
+    def reading(self, n_tokens: int, n_base: int = 0, base_bytes: int = 0) -> int:
+        """The new context, and what the prefill and the press hold beside it and the base."""
+        variant, size = self.variant, self.chunk_size
+        if variant.max_cache_bytes is not None:
+            size = size or Ceiling(self.runner, variant).chunk_size(n_tokens)
+        n_read = min(n_tokens - n_base, size or n_tokens)
+        made = self.context(n_tokens, n_base, base_bytes)
+        unpressed = self._entries(n_read) + (base_bytes if n_base + n_read == n_tokens else max(made, base_bytes))
+        # One layer is held twice while it is read and pressed, but all are for a press that waits for the last.
+        held = 2 * unpressed // (len(self.runner.holding) if variant.layerwise else 1)
+        return made + held + self._activations(n_read)
+
+    def row(self, n_question: int, n_logits: int, n_new: int) -> int:
+        """An answer's own entries in its next step, with those of the smaller tail that it moves from."""
+        capacity = max(SMALLEST, 1 << (n_question + n_new + n_logits - 1).bit_length())
+        tail = capacity * self.runner.token_bytes
+        if self.variant.max_cache_bytes is not None:
+            tail = min(tail, Ceiling(self.runner, self.variant).max_bytes)
+        n_read = n_logits if n_new else min(n_question, ROW_TOKENS)
+        step = self._activations(n_read) + 3 * n_logits * self.runner.config.vocab_size * FLOAT
+        return tail * 3 // 2 + 2 * self.runner.state_bytes + step
+
+    def folding(self, n_context: int, n_more: int) -> int:
+        """A row's own context, and the making of it."""
+        if self.variant.max_cache_bytes is not None:
+            n_more = min(n_more, Ceiling(self.runner, self.variant).tokens(n_context))
+        return self.reading(n_context + min(n_more, ROW_TOKENS), n_context, self.context(n_context))
+
+    def turn(self, context: CompressedContext, n_turn: int) -> int:
+        """Storing a conversation's next context: a copy with the turn, which a press then makes another of."""
+        n_tokens, grown = context.n_tokens + n_turn, context.nbytes + self._entries(n_turn)
+        return grown + (self.reading(n_tokens, context.n_tokens, context.nbytes) if self.variant.press else 0)
+
+    def scoring(self, n_tokens: int) -> int:
+        """A prompt's own log-probabilities."""
+        return self.row(n_tokens, min(n_tokens, MOST_LOGITS), 0)
+
+    def _entries(self, n_tokens: int) -> int:
+        specs = (self.runner.specs[i] for i in self.runner.holding)
+        return self.runner.state_bytes + sum(
+            min(n_tokens, s.window or n_tokens) * s.n_heads * (s.key_size + s.value_size) * s.dtype.itemsize
+            for s in specs
+        )
+
+    def _activations(self, n_tokens: int) -> int:
+        return n_tokens * ACTIVATIONS * self.runner.config.hidden_size * FLOAT
