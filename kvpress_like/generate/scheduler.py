@@ -184,7 +184,7 @@ class Scheduler:
                 for request, error in outcomes:
                     request.error = error
                     if request.context is not request.row.context:  # it has folded, and shares no more
-                        request.context, request.key = request.row.context, request
+                        request.context, request.key = request.row.context, object()
 
     @torch.inference_mode()
     def _step(self, requests: Sequence[Request]) -> list[None]:

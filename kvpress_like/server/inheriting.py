@@ -1,14 +1,9 @@
 """Taking over the prefixes that were stored before their names told whose they are."""
 
-import hashlib
-import json
 from collections.abc import Iterator
 from contextlib import suppress
 
-import numpy as np
-
 from ..compress.options import PrefillOptions, Variant
-from ..kv.identity import ModelIdentity
 from ..presses.registry import canonical_name
 from .config import Config
 from .fields import Compression
@@ -20,7 +15,7 @@ class Inheritance:
 
     def __init__(self, store: Store, config: Config) -> None:
         self.folder, self.config = store.folder, config
-        self.model = _model(store.engine.identity)
+        self.model = digest(store.engine.identity.sampled_digest, store.engine.identity.dtype)
         keys = map(Key.parse, self.folder.stored() if self.folder else ())
         self.families = {key.family for key in keys if key.client is None}
 
@@ -55,9 +50,3 @@ class Inheritance:
             described = "adakv_snapkv" if [type(p).__name__ for p in presses] == ["AdaKVPress", "SnapKVPress"] else ""
         ratio = getattr(variant.press, "compression_ratio", None) if presses and presses[0].has_ratio else None
         yield repr((described, ratio, variant.budget, variant.max_cache_bytes, variant.bits))
-
-
-def _model(identity: ModelIdentity) -> str:
-    signs = {name: int(np.sign(max(values, key=abs))) for name, values in identity.estimates.items()}
-    known = [identity.settings, identity.samples or signs, sorted((identity.adapters or {}).values())]
-    return digest(hashlib.sha256(json.dumps(known, sort_keys=True).encode()).hexdigest()[:16], identity.dtype)

@@ -43,6 +43,8 @@ def test_only_the_same_model_and_press_find_a_context(pipe, tmp_path):
 
     other = tiny_pipeline(tiny_model(seed=1))
     assert [cached(pipe, 4), cached(pipe, 4), cached(pipe, 5), cached(other, 4)] == [False, True, False, False]
+    (tuned := tiny_model()).model.layers[1].mlp.down_proj.weight.data[40, 7] += 1
+    assert not cached(tiny_pipeline(tuned), 4)
 
 
 def test_a_damaged_file_is_read_again(pipe, tmp_path):

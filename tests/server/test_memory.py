@@ -1,15 +1,13 @@
 """Requests wait for room within --cache-mib, and a client that stops reading loses its place."""
 
-import gc
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from weakref import WeakSet
 
 import httpx
 import pytest
-
-import kvpress_like as kv
 
 from ..tiny import TEXT, tiny_model, tiny_pipeline
 from .serving import CHAT, body, serving, wait_for
@@ -87,21 +85,20 @@ def test_a_request_larger_than_the_limit_runs_alone(wide):
 
 
 def test_waiting_requests_hold_no_context(wide, tmp_path):
-    def alive():
-        gc.collect()
-        found = (one for one in gc.get_objects() if type(one) is kv.CompressedContext)
-        return {one for one in found if one.nbytes > 100 * TOKEN}
+    def noted(*args):
+        alive.add(context := load(*args))
+        return context
 
     for name in "abc":
         wide.compress(name + TEXT).save(tmp_path / f"{name}.safetensors")
-    before = alive()
     with limited(wide, 0, context_dir=tmp_path) as clients:
+        alive, load, clients.server.store.load = WeakSet(), clients.server.store.load, noted
         clients.steps.gate.set()
         clients.ask(CHAT, max_tokens=1)
         wait_for(clients.idle)
         clients.steps.gate.clear(), clients.steps.sizes.clear()
         futures = start(clients, [{"context": "a"}, {"context": "b"}, {"context": ["b", "c"]}, {}, {"context": "c"}])
-        assert len(alive() - before) == 1
+        assert len(alive) == 1
         clients.http.delete("/v1/contexts/b")
         clients.steps.gate.set()
         assert [getattr(future.exception(), "status_code", 200) for future in futures] == [200, 404, 404, 200, 200]
