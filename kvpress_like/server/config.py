@@ -42,7 +42,7 @@ class Config:
     host: str = "localhost"
     """What the address was given as."""
     press_description: str = field(init=False)
-    """With its arguments, from before it has run or loaded anything."""
+    """With its arguments, from before it has run or loaded anything. The names of earlier prefixes hold this text."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "press_description", repr(self.press))

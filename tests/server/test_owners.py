@@ -16,10 +16,12 @@ from .test_lasting import CONTEXTS, OTHER, files, settle
 
 SECRET = "The code is 4711, and the safe is under the stairs."
 TURNS = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
+SERVERS_PRESS = kv.StreamingLLMPress(0.5, n_sink=5)
 # What the release before API keys had their own contexts called the files of `chat()`, on the recorded model.
 EARLIER = {
     "9ee8b10fb9d73d04-162-27a60f3fda08d6ae093453b4c3645f79-document": None,
-    "03c7c699a1d0a937-162-27a60f3fda08d6ae093453b4c3645f79-document": "knorm",
+    "03c7c699a1d0a937-162-27a60f3fda08d6ae093453b4c3645f79-document": kv.KnormPress(0.5),
+    "bb20b6c795aa7578-162-27a60f3fda08d6ae093453b4c3645f79-document": SERVERS_PRESS,
 }
 
 
@@ -61,14 +63,15 @@ def test_what_is_in_the_folder_goes_to_the_first_key_and_to_no_other(tmp_path):
     (tmp_path / "prefixes").mkdir()
     pipe.compress(OTHER).save(tmp_path / "tower.safetensors")
     for name, press in EARLIER.items():
-        context = pipe.compress(chat()[:1], press=press and kv.make_press(press, 0.5))
+        context = pipe.compress(chat()[:1], press=press)
         context.save(tmp_path / f"prefixes/{name}.safetensors")
     with serving(pipe, api_keys=("a", "b"), context_dir=tmp_path) as first, closing(Clients(first.url, "b")) as second:
         assert (cached(second), names(second), cached(first, cache_salt="s")) == (0, {}, 0)
         assert (cached(first), list(names(first))) == (162, ["tower"])
-    with serving(pipe, api_keys=("b", "a"), context_dir=tmp_path) as second, closing(Clients(second.url, "a")) as first:
+    settings = {"context_dir": tmp_path, "press": SERVERS_PRESS, "press_name": "streaming_llm"}
+    with serving(pipe, api_keys=("b", "a"), **settings) as second, closing(Clients(second.url, "a")) as first:
         assert (cached(second, press="knorm"), names(second)) == (0, {})
-        assert (cached(first, press="knorm"), cached(first, context="tower") > 0) == (162, True)
+        assert (cached(first), cached(first, press="knorm"), cached(first, context="tower") > 0) == (162, 162, True)
 
 
 def test_a_salt_separates_stored_contexts_and_those_in_flight(held):  # noqa: F811
