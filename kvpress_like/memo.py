@@ -37,6 +37,8 @@ class Memo:
     values: dict[Hashable, tuple[Any, float]] = field(default_factory=dict)
     turns: dict[Hashable, int] = field(default_factory=dict)
     """The turn in which each value was last counted."""
+    shared: bool = False
+    """Whether more than one press will ask, so that a large value is worth keeping."""
 
     def get(self, key: Hashable, compute: Callable[[], T]) -> T:
         """The value under `key`, computed on first request. Callers must not change it in place."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -178,12 +179,27 @@ class Prefill:
         def attend(index: int, call: Call) -> Tensor:
             past, result = self.layers[index].to(call.key.device, self.layers[index].keys.dtype), None
             if call.query.requires_grad and call.images is None and index not in runner.expansions:
-                result = backends.attend_with_gradient(
-                    *call.tensors(), runner.computed(past), runner.params(index, call)
-                )
+                wide = runner.computed(past)
+                with _saving_narrow(wide, past):
+                    result = backends.attend_with_gradient(*call.tensors(), wide, runner.params(index, call))
             if result is None:
                 result, _ = reader.read(index, call, past)
             observe(Replayed(index, reader.tokens(call), call.key[0], call.value[0], result))
             return result if output or index + 1 < len(self.layers) else runner.skip_rest(call)
 
         return runner.read(tokens, reader.place, self.rope_length, attend, self.state)
+
+
+def _saving_narrow(wide: Entries, narrow: StoredEntries) -> AbstractContextManager[Any]:
+    """Have a backward pass widen these entries again, so that it does not keep a float32 copy of the whole cache."""
+    if wide is narrow or not isinstance(narrow, Entries):
+        return nullcontext()
+    origins = {getattr(wide, name).untyped_storage().data_ptr(): getattr(narrow, name) for name in ("keys", "values")}
+
+    def pack(saved: Tensor) -> tuple[Tensor, torch.dtype]:
+        origin = origins.get(saved.untyped_storage().data_ptr())
+        if origin is None or origin.storage_offset() or not origin.is_contiguous():
+            return saved.detach(), saved.dtype
+        return origin.as_strided(saved.shape, saved.stride(), saved.storage_offset()), saved.dtype
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1]))

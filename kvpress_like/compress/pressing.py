@@ -63,8 +63,8 @@ def after_prefill(variant: Variant, prefill: Prefill) -> Prefill:
 def _press_context(variant: Variant, prefill: Prefill, n_pinned: int) -> Prefill:
     if (others := beside_pins(variant, n_pinned)) is None:
         return ours(variant.at(mean_length(prefill))).press_context(prefill)
-    pressed = prefill.runner.pressed
-    rest = prefill.with_layers({i: without_pins(prefill.layer(i), n_pinned).pack() for i in pressed})
+    pressed, stored = prefill.runner.pressed, prefill.runner.stored
+    rest = prefill.with_layers({i: stored(i, without_pins(prefill.layer(i), n_pinned).pack()) for i in pressed})
     kept = _press_context(others, replace(rest, n_opening=max(rest.n_opening, n_pinned)), 0)
     kept = kept.with_layers({i: with_pins(kept.layer(i), prefill.layer(i), n_pinned).pack() for i in pressed})
     return replace(kept, n_opening=prefill.n_opening)

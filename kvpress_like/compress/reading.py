@@ -15,6 +15,7 @@ from ..model.attention import Call
 from ..model.images import chunk_end, images_in
 from ..model.runner import Runner
 from ..prefill import Prefill, Reader
+from ..press import Needs
 from .options import Timing, Variant
 from .pressing import PER_LAYER, after_layer, after_prefill
 
@@ -46,7 +47,7 @@ def read_chunk(
 
     def attend(index: int, call: Call) -> Tensor:
         output, entries = reader.read(index, call, past[index], skip=index >= runner.holding[-1])
-        earlier, past[index], layer = past[index] if past[index].bits else None, None, None
+        earlier, past[index], layer, narrow = past[index] if past[index].bits else None, None, None, None
         entries = entries.windowed(runner.specs[index].window)
         if index in runner.pressed and any(per_layer):
             layer = reader.layer(index, call, entries)
@@ -56,6 +57,8 @@ def read_chunk(
             if (holder := runner.holders[index]) != index:
                 result.append(result[holder])
                 continue
+            if variant.needs & Needs.CONTEXT and kept is entries:  # all layers wait for the press
+                kept = narrow = runner.stored(index, entries if narrow is None else narrow)
             done = variant.layerwise and (variant.bits or seen + len(ids) == total)
             result.append(timed(timing, _stored, runner, index, kept, variant, earlier) if done else kept)
         before.progress("prefill", seen + len(ids) * (index + 1) // len(past), total)
@@ -75,7 +78,7 @@ def read_chunk(
     for variant, layers, timing in zip(variants, results, timings, strict=True):
         timing.prefill = own
         prefill = shared.setdefault(tuple(layers), replace(before, token_ids=token_ids, layers=layers, state=state))
-        prefill.memo.clock = clock
+        prefill.memo.clock, prefill.memo.shared = clock, sum(Needs.CONTEXT in one.needs for one in variants) > 1
         outcomes.append((timed(timing, after_prefill, variant, prefill), timing))
     return outcomes
 

@@ -55,6 +55,7 @@ class AutoPress(BasePress):
         if not self.max_kl or len(prefill.token_ids) <= prefill.n_opening:
             ratios = []
         measured: dict[float, float] = {}
+        prefill.memo.shared = True  # by the rounds
         chosen, result = 0.0, prefill
         # Two rounds: every few ratios, then those between the last that passed and the first that failed.
         for stride in (math.isqrt(len(ratios)) or 1, 1):

@@ -16,16 +16,17 @@ from kvpress_like.transfer import sent
 
 from .heads import FITTED, MARKS
 from .segments import Plan, Segment
-from .stacks import Columns, ranks
+from .stacks import VECTORS, Columns, Sliced, ranks
 
 LEAST = 16  # candidates of each head. One that spreads its attention has only low scores, and still needs a few entries
 
 
 @dataclass(frozen=True, eq=False)
 class Offer:
-    """A stack's entries as [A, n, ...], and two masks [A, n]."""
+    """A stack's entries as [A, n], and two masks [A, n]."""
 
     columns: Columns
+    """But keys and values have no padding: they are [E, d], with the heads end to end."""
     offered: Tensor
     favoured: Tensor
     """Those that a press would keep."""
@@ -83,10 +84,8 @@ class FromPress(Candidates):
     def offers(self, segment: Segment, room: list[int]) -> list[Offer]:
         offers = []
         for chosen, wider in zip(self.chosen, self.wider, strict=True):
-            (columns, present), (theirs, real) = (
-                wider.padded(segment.slice),
-                chosen.padded(segment.slice, ["positions"]),
-            )
+            columns, present = _offered(wider, segment.slice)
+            theirs, real = chosen.padded(segment.slice, ["positions"])
             positions = theirs["positions"].where(real, torch.iinfo(torch.int32).max)
             nearest = torch.searchsorted(positions, columns["positions"]).clamp(max=real.shape[1] - 1)
             offers.append(Offer(columns, present, positions.gather(1, nearest) == columns["positions"]))
@@ -118,12 +117,13 @@ class FromScores(Candidates):
 
     def offers(self, segment: Segment, room: list[int]) -> list[Offer]:
         k = segment.slice
-        found = [whole.padded(k) for whole in self.whole]
+        found = [whole.padded(k, ["positions"]) for whole in self.whole]
         best = self._best(found, segment.scores, room[0] + int(self.extra * (self.before[k + 1] - self.before[k])))
         offers = []
-        for (columns, present), scores, mask in zip(found, segment.scores, best, strict=True):
+        for whole, (columns, present), scores, mask in zip(self.whole, found, segment.scores, best, strict=True):
             mask = mask.scatter(1, scores.topk(min(LEAST, scores.shape[1])).indices, True)
-            offers.append(Offer(columns, (mask | (columns["positions"] < N_SINKS)) & present, torch.zeros_like(mask)))
+            columns, offered = _offered(whole, k, ((mask | (columns["positions"] < N_SINKS)) & present).cpu())
+            offers.append(Offer(columns, offered, torch.zeros_like(offered)))
         return offers
 
     def _best(self, found: list[tuple[Columns, Tensor]], scores: list[Tensor], count: int) -> list[Tensor]:
@@ -131,6 +131,11 @@ class FromScores(Candidates):
         scores = [part.where(present, -torch.inf) for part, (_, present) in zip(scores, found, strict=True)]
         places = ranks(scores, [sent(own, part.device) for own, part in zip(self.groups, scores, strict=True)])
         return [present & (place < count) for (_, present), place in zip(found, places, strict=True)]
+
+
+def _offered(entries: Sliced, k: int, only: Tensor | None = None) -> tuple[Columns, Tensor]:
+    columns, present = entries.padded(k, [name for name in entries.names if name not in VECTORS], only)
+    return columns | entries.take(k, VECTORS, only), present
 
 
 def by_group(counts: list[list[int]], groups: list[list[int]]) -> list[int]:

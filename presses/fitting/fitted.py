@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from kvpress_like.checks import check_int, check_number, check_type
-from kvpress_like.kv.quantized import quantize
 from kvpress_like.namesakes import ours
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import BasePress, Needs, check_ratio
@@ -21,10 +20,9 @@ from .draft import Draft
 from .effort import EFFORTS
 from .heads import MARKS
 from .opening import with_opening
+from .rounding import coarse_bits
 from .segments import Plan
 from .synthetic_queries import room_after
-
-REFIT_BITS = 5  # keys in more bits are so close that a second fit gains nothing
 
 
 def check_selection(owner: BasePress, press: Any) -> None:
@@ -57,7 +55,7 @@ class FittedPress(BasePress):
     effort: str = "medium"
 
     own_needs = Needs.CONTEXT
-    method_version = 2
+    method_version = 3
 
     @property
     def entry_bytes(self) -> int:  # type: ignore[override]
@@ -93,24 +91,8 @@ class FittedPress(BasePress):
             return [self._select(prefill, ratio) for ratio in ratios]  # nothing to ask about, or nowhere to ask from
         plan = Plan(prefill, start, EFFORTS[self.effort], gradients=isinstance(self.press, KVgradPress))
         fit = partial(_settled, plan, partial(self._begin, plan), ratios)
-        fits = prefill.memo.get((self.settings("compression_ratio"), *ratios), fit)  # one serves every width
-        results = [prefill if one is None else replace(one, bits=prefill.bits) for one in fits]
-        if prefill.bits is None or prefill.bits[0] > REFIT_BITS:
-            return results
-        refits = _settled(plan, partial(self._rounded, plan), results)
-        return [result if one is None else one for result, one in zip(results, refits, strict=True)]
-
-    def _rounded(self, plan: Plan, fitted: Prefill) -> Draft | Prefill:
-        """A draft that keeps these entries with their keys as they will be stored, and fits biases and values again."""
-        if fitted is plan.prefill:
-            return fitted
-        runner, codes, layers = fitted.runner, dict(fitted.codes), {}
-        for i in runner.pressed:
-            entries, index = fitted.layers[i], runner.specs[i].index
-            codes[index] = quantize(runner.stored(i, entries), fitted.bits, codes.get(index))
-            layers[i] = replace(entries, keys=codes[index].decoded().keys.to(entries.keys.dtype))
-        rounded = replace(fitted.with_layers(layers), codes=codes)
-        return Draft(plan, FromPress(plan, rounded, rounded), self.ridge, steps=0)
+        key = self.settings("compression_ratio"), coarse_bits(prefill) and prefill.bits, *ratios
+        return [prefill if one is None else replace(one, bits=prefill.bits) for one in prefill.memo.get(key, fit)]
 
     def _begin(self, plan: Plan, ratio: float) -> Draft | Prefill:
         """A draft, or the result itself if the ratio removes nothing."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from kvpress_like.backends.reference.partial import HIDDEN
 from kvpress_like.model.attention import AttentionParams
 
-from .stacks import batches, picker
+from .stacks import VECTORS, batches, picker, rows_of
 from .targets import Target, squares
 
 FITTED = {"keys": "keys", "values": "values", "bias": "bias", "evidence": "fitted_evidence", "worth": "fitted_worth"}
@@ -40,6 +40,8 @@ class Heads:
     """The squared attention that the queries of earlier segments paid an entry. It resists change by this much."""
     worth: Tensor
     """About the error that evicting an entry with no refit would cause."""
+    rows: Tensor
+    """Heads differ much in width. So outside `batches`, keys and values are tables [E, d], and these are their rows."""
 
     def log_shares(self) -> Tensor:
         logits = self.params.logits(self.keys[:, None], self.target.queries)[:, 0]
@@ -63,21 +65,23 @@ class Heads:
         parts, gone = {name: pick(part) for name, part in self._tensors().items()}, ~pick(mask)
         for name, blank in (("index", -1), ("new", False), ("bias", HIDDEN)):
             parts[name].masked_fill_(gone, blank)
+        parts["rows"].masked_fill_(gone, len(self.keys) - 1)  # a spare one
         return replace(self, **parts), widths  # type: ignore[arg-type]
 
     def batches(self, widths: list[int]) -> Iterator[tuple[Tensor, list[int], Heads]]:
         """Heads of about equal width, in float32, with their numbers and widths. The methods above take only these."""
         _, count, size = self.target.queries.shape
-        for which, own in batches(widths, self.index.device, count, count * (size + 2 * self.values.shape[2])):
+        for which, own in batches(widths, self.index.device, count, count * (size + 2 * self.values.shape[-1])):
             parts = {name: part[:, : own[0]].index_select(0, which) for name, part in self._tensors().items()}
-            parts |= {name: parts[name].float() for name in ("keys", "values")}
+            parts |= {name: rows_of(getattr(self, name), parts["rows"]).float() for name in VECTORS}
             yield which, own, replace(self, target=self.target.heads(which), **parts)  # type: ignore[arg-type]
 
     def update(self, which: Tensor, batch: Heads) -> None:
         """Take over a batch's results, in place."""
         for name in FITTED:
             ours, theirs = getattr(self, name), getattr(batch, name)
-            ours[which, : theirs.shape[1]] = theirs.to(ours.dtype)
+            ours[batch.rows if name in VECTORS else (which, slice(theirs.shape[1]))] = theirs.to(ours.dtype)
+        self.keys[-1], self.values[-1] = 0, 0
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
+        return {name: part for name, part in vars(self).items() if isinstance(part, Tensor) and name not in VECTORS}

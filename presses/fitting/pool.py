@@ -1,7 +1,5 @@
 """The entries of a stack that a fit has settled on so far."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -27,20 +25,16 @@ class Pool:
         heads = torch.arange(len(lengths), dtype=torch.int32).repeat_interleave(torch.tensor(lengths))
         self.heads = sent(heads, columns["keys"].device)
 
-    def add(self, columns: Columns, mask: Tensor) -> None:
-        """Those of the entries [A, n, ...] where `mask` [A, n] is true. They come after each head's own."""
-        where = mask.nonzero(as_tuple=True)
+    def add(self, columns: Columns, heads: Tensor, counts: list[int]) -> None:
+        """Entries of these heads, so many of each. They come after each head's own."""
         for name, column in self.columns.items():
-            self.columns[name] = torch.cat([column, columns[name][where].to(column.dtype)])
-        self.heads = torch.cat([self.heads, where[0].int()])
-        self.lengths = [old + new for old, new in zip(self.lengths, mask.sum(1).tolist(), strict=True)]
+            self.columns[name] = torch.cat([column, columns.pop(name).to(column.dtype)])
+        self.heads = torch.cat([self.heads, heads.int()])
+        self.lengths = [old + new for old, new in zip(self.lengths, counts, strict=True)]
 
-    def update(self, index: Tensor, columns: Columns, mask: Tensor) -> None:
-        """Where `mask` is true, give the entries at `index` these columns."""
-        where = mask.nonzero(as_tuple=True)
-        rows = index[where]
+    def update(self, rows: Tensor, columns: Columns) -> None:
         for name, column in columns.items():
-            self.columns[name][rows] = column[where].to(self.columns[name].dtype)
+            self.columns[name][rows] = column.to(self.columns[name].dtype)
 
     def split(self, target: Target, params: AttentionParams, most: int) -> tuple[Tensor, Columns, Target]:
         """Up to `most` entries that the target's queries use, and the target with all the others as part of its rest.
@@ -48,22 +42,20 @@ class Pool:
         The former come as their rows [A, n], with −1 on padding, and as the columns that a fit changes.
         """
         device, width = self.heads.device, min(most, max(self.lengths))
+        dtype = self.columns["keys"].dtype if device.type == "cuda" else torch.float32  # as the fused kernels want it
         shared = torch.full((len(self.lengths), width), -1, device=device)
         order, starts = self.heads.argsort(stable=True), sent([0, *self.lengths[:-1]], device).cumsum(0)
         lengths, (_, count, size) = sent(self.lengths, device), target.output.shape
-        rest, rest_output = target.rest.clone(), target.rest_output.clone()
+        target = target.with_own_rest() if max(self.lengths) > width else target
         for which, own in batches(self.lengths, device, 2 * size + N_PROBES, 4 * count * size):
             steps = torch.arange(own[0], device=device)
             present = steps < lengths[which, None]
-            rows, queries, total = (
-                order[(starts[which, None] + steps) * present],
-                target.queries[which],
-                target.total[which],
-            )
+            rows, batch = order[(starts[which, None] + steps) * present], target.heads(which)
+            queries, total = batch.queries.to(dtype), batch.total
             keys = rows_of(self.columns["keys"], rows).to(queries.dtype)
             bias = self.columns["bias"][rows].where(present, HIDDEN)
             logits = params.logits(queries[:, None, :N_PROBES], keys)[:, 0].float()
-            offsets = total[:, :N_PROBES].sub(target.weight[which, :N_PROBES].log(), alpha=0.5)
+            offsets = total[:, :N_PROBES].sub(batch.weight[:, :N_PROBES].log(), alpha=0.5)
             use = logits.sub_(offsets[..., None]).mul_(2).logsumexp(1).add_(bias, alpha=2)
             best = use.topk(min(width, own[0])).indices
             shared[which, : best.shape[1]] = rows.where(present, -1).gather(1, best)
@@ -71,10 +63,9 @@ class Pool:
                 values, mask = rows_of(self.columns["values"], rows).to(queries.dtype), bias.scatter(1, best, HIDDEN)
                 output, log_total = attend_part(queries[None], keys[None], values[None], params, mask[None, :, None])
                 share = (log_total[0] - total).exp()
-                rest[which] += share
-                rest_output[which] = rest_output[which].addcmul(output[0], share[..., None]).to(rest_output.dtype)
+                target.set_rest(which, batch.rest + share, batch.rest_output.addcmul_(output[0], share[..., None]))
         columns = {name: self.columns[name][shared] for name in FITTED.values()}
-        return shared, columns, replace(target, rest=rest, rest_output=rest_output)
+        return shared, columns, target
 
     def finished(self, next_positions: list[int]) -> list[Entries]:
         """For each layer. The pool gives up its columns."""

@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from kvpress_like.backends.reference.partial import HIDDEN
+from kvpress_like.backends.cpu import release_freed_memory
 from kvpress_like.prefill import Prefill
 
 from .effort import Effort
@@ -60,8 +60,8 @@ class Plan:
     def segments(self) -> Iterator[Segment]:
         prefill, count = self.prefill, len(self.bounds) - 1
         specs = [prefill.runner.specs[i] for i in prefill.runner.pressed]
-        size = sum(s.n_heads * (s.key_size + 2 * s.value_size) * s.dtype.itemsize for s in specs)
-        shared = count * self.effort.queries * size <= SHARED_BYTES
+        size = sum(2 * spec.n_heads * (spec.key_size + spec.value_size) for spec in specs)
+        shared = prefill.memo.shared and count * self.effort.queries * size <= SHARED_BYTES
         for n, (first, last) in enumerate(pairwise(self.firsts)):
             prefill.progress("fit", n, count)
             run = partial(self._segment, n + 1, self.rows[first:last] + self._others(n))
@@ -88,20 +88,20 @@ class Plan:
 
     def _segment(self, k: int, rows: Sequence[Sequence[int]]) -> Segment:
         runner, stakes = self.prefill.runner, self._stakes
-        entries, ends, found = {}, {}, {}
-        for stack, whole in zip(self.stacks, self._whole, strict=True):
-            columns, present = whole.padded(k, ("keys", "values", "bias"))
-            columns["bias"] = columns["bias"].where(present, HIDDEN)
-            for n, i in enumerate(stack):
-                heads = slice(n * whole.n_heads, (n + 1) * whole.n_heads)
-                entries[i] = {name: column[heads] for name, column in columns.items()}
-                ends[i] = whole.before[heads, k + 1].tolist()
-        draw = cache(draws)
+        entries = [whole.by_layer(k) for whole in self._whole]
+        places = {i: (s, n) for s, stack in enumerate(self.stacks) for n, i in enumerate(stack)}
+        counts = [whole.before[:, k + 1].split(whole.n_heads) for whole in self._whole]
+        draw, targets, scores = cache(draws), dict[int, Target](), dict[int, Tensor]()
 
         def note(i: int, attended: Attended) -> None:
-            random = draw(attended.total[0].numel(), self.effort.queries, attended.total.device)
-            found[i] = summarise(attended, entries[i], stakes[i], runner.params(i), random)
+            random, (s, n) = draw(attended.total[0].numel(), self.effort.queries, attended.total.device), places[i]
+            target, scores[i] = summarise(attended, entries[s](n), stakes[i], runner.params(i), random)
+            if s not in targets:
+                targets[s] = target.blank(len(self._whole[s].before))
+            targets[s].put(slice(n * len(scores[i]), (n + 1) * len(scores[i])), target)
 
-        observe(self.prefill, rows, ends, note)
-        scores = [torch.cat([found[i][1] for i in stack]).nan_to_num() for stack in self.stacks]
-        return Segment(k, [Target.join([found.pop(i)[0] for i in stack]) for stack in self.stacks], scores)
+        release_freed_memory()  # each stage would otherwise add its own holes to those of the last
+        observe(self.prefill, rows, {i: counts[s][n].tolist() for i, (s, n) in places.items()}, note)
+        release_freed_memory()
+        by_stack = [torch.cat([scores[i] for i in stack]).nan_to_num() for stack in self.stacks]
+        return Segment(k, [targets[s] for s in range(len(self.stacks))], by_stack)

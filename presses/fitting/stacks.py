@@ -8,14 +8,17 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from kvpress_like.backends.reference.partial import BLOCK_ELEMENTS
+from kvpress_like.backends.reference.partial import BLOCK_ELEMENTS, HIDDEN
 from kvpress_like.kv.entries import Entries
 from kvpress_like.model.runner import Runner
 from kvpress_like.transfer import sent
 
 Columns = dict[str, Tensor]
 """Entries as "keys", "values", "positions" and "bias", with each mark under its own name."""
+VECTORS = "keys", "values"
+BATCH_ELEMENTS = {True: BLOCK_ELEMENTS[True] // 2, False: BLOCK_ELEMENTS[False]}  # on a CPU, and elsewhere
 
 
 def stacks(runner: Runner) -> list[list[int]]:
@@ -23,7 +26,7 @@ def stacks(runner: Runner) -> list[list[int]]:
     for i in runner.pressed:
         spec = runner.specs[i]
         shape = spec.n_heads, spec.group, spec.key_size, spec.value_size, spec.scaling, spec.softcap
-        found.setdefault((spec.device, spec.dtype, *shape), []).append(i)
+        found.setdefault((spec.device, spec.dtype, runner.holders.count(i), *shape), []).append(i)
     return list(found.values())
 
 
@@ -37,10 +40,11 @@ class Sliced:
         biased = any(entries.bias is not None for entries in layers)
         self.names = list(dict.fromkeys(["keys", "values", "positions", "bias", *marks, *common]))
         self.layers: list[Columns] = []
+        dtype = layers[0].keys.dtype
         limits, counts = sent([-1, *bounds], self.device).int(), []
         for entries in layers:
             positions = entries.original_positions()
-            own = {"keys": entries.keys, "values": entries.values, "positions": positions}
+            own = {"keys": entries.keys.to(dtype), "values": entries.values.to(dtype), "positions": positions}
             if biased:
                 own["bias"] = torch.zeros_like(positions, dtype=torch.float32) if entries.bias is None else entries.bias
             self.layers.append(own | {name: entries.marks[name] for name in common})
@@ -54,26 +58,44 @@ class Sliced:
 
     def take(self, k: int, names: Sequence[str] = (), only: Tensor | None = None) -> Columns:
         """Slice k, with the heads end to end: these columns, or all. `only` is a mask [A, n] on the host."""
-        index, present = padded_rows(self.lengths(k), torch.device("cpu"), (self.offsets + self.before[:, k]).tolist())
-        present = present if only is None else only[:, : present.shape[1]]
+        index, present = self._rows(k, only)
         sizes = present.sum(1).view(len(self.layers), -1).sum(1).tolist()
-        pairs = list(zip(self.layers, sent(index[present], self.device).split(sizes), strict=True))
+        rows = sent(index[present], self.device).split(sizes)
+        return {name: self._column(name, rows) for name in names or self.names}
 
-        def column(name: str) -> Tensor:
-            if name not in self.layers[0]:
-                return torch.zeros(sum(sizes), dtype=torch.float32, device=self.device)
-            return torch.cat([layer[name].index_select(0, rows) for layer, rows in pairs])
-
-        return {name: column(name) for name in names or self.names}
-
-    def padded(self, k: int, names: Sequence[str] = ()) -> tuple[Columns, Tensor]:
+    def padded(self, k: int, names: Sequence[str] = (), only: Tensor | None = None) -> tuple[Columns, Tensor]:
         """The same as [A, n, ...] with n > 0, and a mask that is false on the padding."""
-        columns, lengths = self.take(k, names), self.lengths(k)
-        if not any(lengths):
-            blank = {name: column.new_zeros(len(lengths), 1, *column.shape[1:]) for name, column in columns.items()}
-            return blank, torch.zeros(len(lengths), 1, dtype=torch.bool, device=self.device)
-        index, present = padded_rows(lengths, self.device)
-        return {name: rows_of(column, index) for name, column in columns.items()}, present
+        index, present = self._rows(k, only)
+        rows = sent(index, self.device).view(len(self.layers), -1).unbind()
+        columns = {name: self._column(name, rows).unflatten(0, index.shape) for name in names or self.names}
+        return columns, sent(present, self.device)
+
+    def by_layer(self, k: int) -> Callable[[int], Columns]:
+        """Gives one layer's share of the `padded` keys, values and biases, so that they need not all be held at once."""
+        index, (columns, present) = sent(self._rows(k)[0], self.device), self.padded(k, ["bias"])
+        rows, biases = index.split(self.n_heads), columns["bias"].where(present, HIDDEN).split(self.n_heads)
+        return lambda n: {"bias": biases[n]} | {
+            name: self._column(name, [rows[n].flatten()], n).unflatten(0, rows[n].shape) for name in VECTORS
+        }
+
+    def _rows(self, k: int, only: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """On the host, [A, n] each: the row of each entry in its layer, and false on the padding."""
+        index, present = padded_rows(self.lengths(k), torch.device("cpu"), (self.offsets + self.before[:, k]).tolist())
+        if only is not None:
+            order = only.byte().argsort(dim=1, descending=True, stable=True)[:, : int(only.sum(1).max())]
+            index, present = index.gather(1, order), only.gather(1, order)
+        return (index, present) if index.shape[1] else (pad(index, (0, 1)), pad(present, (0, 1)))
+
+    def _column(self, name: str, rows: Sequence[Tensor], first: int = 0) -> Tensor:
+        """These rows of each layer from the `first` on, end to end."""
+        sizes, like = [len(own) for own in rows], self.layers[0].get(name)
+        if like is None:
+            return torch.zeros(sum(sizes), dtype=torch.float32, device=self.device)
+        result = like.new_zeros(sum(sizes), *like.shape[1:])
+        for layer, own, out in zip(self.layers[first:], rows, result.split(sizes), strict=False):
+            if len(layer[name]):
+                torch.index_select(layer[name], 0, own, out=out)
+        return result
 
 
 def rows_of(column: Tensor, index: Tensor) -> Tensor:
@@ -107,7 +129,7 @@ def batches(
     order = sorted((h for h, width in enumerate(widths) if width), key=lambda h: -widths[h])
     heads, first = sent(order, device), 0
     while first < len(order):
-        last = first + max(1, BLOCK_ELEMENTS[device.type == "cpu"] // (widths[order[first]] * per_entry + per_head))
+        last = first + max(1, BATCH_ELEMENTS[device.type == "cpu"] // (widths[order[first]] * per_entry + per_head))
         yield heads[first:last], [widths[h] for h in order[first:last]]
         first = last
 

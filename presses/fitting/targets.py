@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 import torch
@@ -25,6 +25,8 @@ from .stacks import Columns, picker
 
 EVENNESS = 0.3  # added to the metric's eigenvalues, whose mean is 1, so that no direction of the output is free
 FLOOR = 0.5  # added to each query's importance, whose mean is 1, so that any may be drawn
+# Targets are most of a fit's memory. This rounding of them is far below what the fit leaves unexplained.
+NARROW = {"queries": torch.int16, "output": torch.int8, "rest_output": torch.int8}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +34,7 @@ class Target:
     """The attention of A heads for Q queries each, in a random order. The first five parts are `Attended`'s."""
 
     queries: Tensor
-    """[A, Q, d]. This and the two outputs are in the model's dtype, until `heads` widens them."""
+    """[A, Q, d]. This and the two outputs are whole numbers on the `grids`, until `heads` widens them."""
     output: Tensor
     total: Tensor
     rest: Tensor
@@ -41,14 +43,45 @@ class Target:
     """[A, Q], how many queries each stands for, times how much its query head counts."""
     metric: Tensor
     """[A, dv, dv]. An error e in a head's output costs eᵀ·metric·e, which can be compared across heads and layers."""
+    grids: Mapping[str, Tensor] = field(default_factory=dict)
+    """[A, 2, d] for each part in `NARROW`: the centre and the step of each channel."""
 
-    @classmethod
-    def join(cls, layers: Sequence[Target]) -> Target:
-        return cls(*map(torch.cat, zip(*(vars(one).values() for one in layers), strict=True)))
+    def blank(self, count: int) -> Target:
+        """Room for `count` heads like these, which `put` fills."""
+        return self._map(lambda part: part.new_empty(count, *part.shape[1:]))
+
+    def put(self, heads: slice, other: Target) -> None:
+        for ours, theirs in zip(self._tensors(), other._tensors(), strict=True):  # noqa: SLF001
+            ours[heads] = theirs
 
     def heads(self, which: Tensor) -> Target:
         """In float32."""
-        return Target(*(part.index_select(0, which).float() for part in vars(self).values()))
+        own = self._map(lambda part: part.index_select(0, which))
+        wide = {name: torch.addcmul(grid[:, :1], getattr(own, name), grid[:, 1:]) for name, grid in own.grids.items()}
+        return replace(own, **wide, grids={})
+
+    def with_own_rest(self) -> Target:
+        """A copy whose rest `set_rest` may change."""
+        grids = {**self.grids, "rest_output": self.grids["rest_output"].clone()}
+        return replace(self, rest=self.rest.clone(), rest_output=self.rest_output.clone(), grids=grids)
+
+    def set_rest(self, which: Tensor, rest: Tensor, rest_output: Tensor) -> None:
+        self.rest[which] = rest
+        self.rest_output[which], self.grids["rest_output"][which] = narrowed(rest_output, NARROW["rest_output"])
+
+    def _tensors(self) -> list[Tensor]:
+        return [*(part for part in vars(self).values() if isinstance(part, Tensor)), *self.grids.values()]
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Target:
+        parts = {name: change(part) for name, part in vars(self).items() if name != "grids"}
+        return Target(**parts, grids={name: change(grid) for name, grid in self.grids.items()})
+
+
+def narrowed(vectors: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Vectors [h, Q, d] as whole numbers, and their grid."""
+    low, high = vectors.amin(1, keepdim=True), vectors.amax(1, keepdim=True)
+    centre, step = (low + high) / 2, ((high - low) / (2 * torch.iinfo(dtype).max - 1)).clamp(min=1e-30)
+    return ((vectors - centre) / step).round_().to(dtype), torch.cat([centre, step], 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,11 +103,11 @@ def stakes_of(prefill: Prefill, sample: list[int]) -> dict[int, Stakes]:
     """
     found, scales = {}, _sensitivities(prefill, sample) if sample else {}
     for i in prefill.runner.pressed:
-        site, values = prefill.runner.site(i, prefill.rope_length), prefill.runner.computed(prefill.layers[i]).values
+        site, values = prefill.runner.site(i, prefill.rope_length), prefill.layers[i].values[:0]
         identity = torch.eye(values.shape[1], device=values.device, dtype=torch.float32)
         grams = identity.expand(site.n_heads, site.group, -1, -1)
         if any(hasattr(site.module, name) for name in OUTPUT_NAMES):
-            blocks = output_blocks(site, values)
+            blocks = output_blocks(site, values if prefill.runner.widen is None else values.float())
             grams = blocks @ blocks.mT
         gains = grams.diagonal(0, 2, 3).mean(2, keepdim=True).clamp(min=1e-20)
         mean = gains.mean(1, keepdim=True)
@@ -127,8 +160,11 @@ def summarise(
     chosen, factors = _sample(torch.cat(peaks, 1) if len(peaks) > 1 else peaks[0], *draw)
     pick = picker(chosen, total.shape[1])
     total, rest, weight = map(pick, (total, rest, weight))
-    queries, output, rest_output = (pick(part).to(queries.dtype) for part in (queries, output, rest_output))
-    target = Target(queries, output, total, rest, rest_output, weight * factors, metric)
+    narrow = map(narrowed, (pick(part).float() for part in (queries, output, rest_output)), NARROW.values())
+    (queries, output, rest_output), grids = zip(*narrow, strict=True)
+    target = Target(
+        queries, output, total, rest, rest_output, weight * factors, metric, dict(zip(NARROW, grids, strict=True))
+    )
     return target, reduce(torch.maximum, scores)
 
 
