@@ -1,5 +1,6 @@
 """Scores from the attention that the context's own tokens pay."""
 
+import copy
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +10,10 @@ from torch.nn.functional import avg_pool1d
 from kvpress_like.checks import check_int
 from kvpress_like.compat import helpers
 from kvpress_like.layer import Layer, Tokens
+from kvpress_like.namesakes import ours
 from kvpress_like.press import Needs, ScorerPress
-from kvpress_like.selection import protect
+from kvpress_like.ratio import n_kept
+from kvpress_like.selection import N_SINKS, protect
 
 from ..pooling import Pool
 
@@ -28,8 +31,31 @@ def smooth(scores: Tensor, width: int) -> Tensor:
     return avg_pool1d(scores, width, stride=1, padding=width // 2) if scores.numel() else scores
 
 
+class WindowScorer(ScorerPress):
+    """A scorer that keeps its last `window_size` tokens. If those leave no room for the sinks, it keeps fewer."""
+
+    window_size: int
+
+    @property
+    def query_window(self) -> int:
+        return self.window_size
+
+    def scores(self, layer: Layer) -> Tensor:
+        return self.scores_for(layer, n_kept(layer.length, self.compression_ratio))
+
+    def scores_for(self, layer: Layer, count: int) -> Tensor:
+        """The scores for heads that are to keep `count` entries."""
+        if count >= min(self.window_size + N_SINKS, layer.width):
+            return super().scores(layer)
+        shrunk = copy.copy(self)
+        shrunk.window_size = min(self.window_size, max(1, count // 2))
+        scores = ScorerPress.scores(ours(shrunk), layer)
+        sinks = (layer.positions < min(N_SINKS, count - count // 2)) & layer.present
+        return scores.where(~sinks, scores.max() + 1)
+
+
 @dataclass
-class SnapKVPress(ScorerPress):
+class SnapKVPress(WindowScorer):
     """Keeps what the last tokens attend to, and those tokens. arXiv 2404.14469.
 
     The last `window_size` tokens are observed. Scores are averaged over `kernel_size` neighbours, an odd number.
@@ -45,10 +71,6 @@ class SnapKVPress(ScorerPress):
         check_int("window_size", self.window_size, 1)
         if check_int("kernel_size", self.kernel_size, 1) % 2 == 0:
             raise ValueError(f"kernel_size must be odd, so that the average is centred, not {self.kernel_size}")
-
-    @property
-    def query_window(self) -> int:
-        return self.window_size
 
     def score_layer(self, layer: Layer) -> Tensor:
         window = layer.tokens[-self.window_size :]

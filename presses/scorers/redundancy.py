@@ -8,14 +8,16 @@ from torch.nn.functional import max_pool1d, normalize
 
 from kvpress_like.checks import check_int, check_number
 from kvpress_like.layer import Layer
-from kvpress_like.press import Needs, ScorerPress
+from kvpress_like.press import Needs
 from kvpress_like.selection import protect
+
+from .attention import WindowScorer
 
 BLOCK = 2**22  # similarities held at once
 
 
 @dataclass
-class RKVPress(ScorerPress):
+class RKVPress(WindowScorer):
     """Keeps what the last tokens attend to, unless other keys are much like it. R-KV, arXiv 2505.24133.
 
     The score is `mix` × attention − (1 − `mix`) × redundancy. The attention is that of the last `window_size` tokens,
@@ -37,10 +39,6 @@ class RKVPress(ScorerPress):
             raise ValueError(f"kernel_size must be odd, so that the neighbours are centred, not {self.kernel_size}")
         check_number("mix", self.mix, 0, 1)
         check_number("similarity", self.similarity, -1, 1)
-
-    @property
-    def query_window(self) -> int:
-        return self.window_size
 
     def score_layer(self, layer: Layer) -> Tensor:
         protected = min(self.window_size, layer.width)

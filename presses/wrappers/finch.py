@@ -12,7 +12,7 @@ from kvpress_like.checks import check_int
 from kvpress_like.layer import Layer
 from kvpress_like.press import BasePress, Needs, check_ratio
 from kvpress_like.ratio import n_kept
-from kvpress_like.selection import best
+from kvpress_like.selection import N_SINKS, best
 
 from .parts import chunk_budgets
 
@@ -112,7 +112,10 @@ class FinchPress(BasePress):
         )
         scores = scores.masked_fill(asked, torch.inf).masked_fill(~layer.present, -torch.inf)
         if self.chunk_length is None:
-            mask = best(scores, n_kept(layer.length, self.compression_ratio))
+            count = n_kept(layer.length, self.compression_ratio)
+            if count < self.window_size + N_SINKS:  # the question's first tokens give way to the sinks
+                scores = scores.masked_fill((layer.positions < N_SINKS) & layer.present, torch.inf)
+            mask = best(scores, count)
         else:
             chunks = chunk_budgets(layer.width, self.chunk_length, self.compression_ratio)
             mask = asked | torch.cat([best(scores[:, start:stop], count) for start, stop, count in chunks], 1)
