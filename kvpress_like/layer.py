@@ -21,6 +21,10 @@ from .transfer import sent
 LATENT = "latent"  # the mark that says which of a layer's `latents` an entry was made from
 
 
+class NoTokensError(ValueError):
+    """A press has asked for the tokens of a layer that has none."""
+
+
 @dataclass(frozen=True, eq=False)
 class Tokens:
     """The T tokens that the model has just read: the whole context, a chunk of it, or a decode step."""
@@ -131,9 +135,7 @@ class Layer:
     def tokens(self) -> Tokens:
         """The tokens that the model has just read, with their queries."""
         if self.new is None:
-            raise ValueError(
-                "this press reads the model's queries, which are gone after the prefill or without Needs.QUERIES"
-            )
+            raise NoTokensError("this press reads the model's queries, which are gone once all layers have been read")
         return self.new
 
     def tokens_by_call(self) -> list[Tokens]:

@@ -44,6 +44,11 @@ def is_users(press: Any) -> bool:
     return not _is_ours(type(theirs(press)))
 
 
+def declares(press: Any, name: str) -> bool:
+    """Whether the user has defined this name, on the press or in one of its classes."""
+    return is_users(press) and bool(_definitions(theirs(press), name, type(theirs(press)).__mro__))
+
+
 def theirs(press: Press) -> Press:
     """The press behind a view."""
     return object.__getattribute__(press, "press") if isinstance(press, View) else press

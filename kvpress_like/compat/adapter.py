@@ -21,6 +21,7 @@ from ..kv.entries import PLACE, Entries
 from ..layer import Layer, Tokens
 from ..model.blocks import project, rotary_of
 from ..model.cache import cache_in
+from ..namesakes import is_users
 from ..press import BasePress, Needs, ScorerPress
 from .matching import exact, ordered, traced, unmasked
 from .modules import module_of, site_of
@@ -117,7 +118,7 @@ def layers_of(press: BasePress, module: Any, hidden: Any, keys: Tensor, values: 
         places, embeddings = (steps - length + end).expand(batch, -1), kwargs.get("position_embeddings")
     site = site_of(module, int(places.max()) + 1)
     queries = None
-    if count and press.needs & Needs.QUERIES:
+    if count and (press.needs & Needs.QUERIES or any(map(is_users, press.family()))):
         hidden = hidden[:, -count:]
         if isinstance(embeddings, tuple | list) and embeddings[0].shape[-2] >= count:
             embeddings = tuple(part[..., -count:, :] for part in embeddings)

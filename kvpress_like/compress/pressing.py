@@ -52,7 +52,7 @@ def after_prefill(variant: Variant, prefill: Prefill) -> Prefill:
         seen = variant.budget is None or mean_length(prefill) > variant.budget  # at a ratio of 0 it scores nothing
         prefill = prefill if variant.bits == prefill.bits else prefill.with_bits(variant.bits)
         prefill = _press_context(variant, prefill, prefill.n_pinned if seen else 0)
-    if variant.needs & Needs.NEW_POSITIONS:
+    if variant.needs & Needs.NEW_POSITIONS or any(map(is_users, variant.family)):
         end = max(prefill.layers[i].next_position for i in pressed)
         astray = {i: prefill.layer(i) for i, entries in enumerate(prefill.layers) if entries.next_position != end}
         shifted = {i: layer.moved(layer.places + end - layer.next_position, end).pack() for i, layer in astray.items()}
@@ -100,12 +100,9 @@ def mean_length(prefill: Prefill) -> float:
 def n_queries(press: BasePress) -> int | None:
     """How many of the latest tokens a press must be shown; None for all that are new.
 
-    A user's subclass may read more than its base class says.
+    A user's press may read more than it or its base class says.
     """
-    counts = [
-        None if is_users(one) and ours(one).needs & Needs.QUERIES else ours(one).query_window
-        for one in ours(press).family()
-    ]
+    counts = [None if is_users(one) else ours(one).query_window for one in ours(press).family()]
     return None if None in counts else max(filter(None, counts), default=0)
 
 

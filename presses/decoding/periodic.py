@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvpress_like.checks import check_int
+from kvpress_like.compress.pressing import n_queries
 from kvpress_like.layer import Layer, Tokens
 from kvpress_like.namesakes import ours
 from kvpress_like.press import BasePress, Needs, Step, check_ratio
@@ -75,7 +76,7 @@ class DecodingPress(BasePress):
         steps = state["steps"] = state.get("steps", 0) + (len(layer.calls) or 1)
         n_prompt = state.setdefault("n_prompt", layer.n_seen - sum(layer.calls[1:]))
         *earlier, latest = layer.tokens_by_call()
-        buffer: list[Tokens] = [*state.get("buffer", ()), *earlier] if super().needs & Needs.QUERIES else []
+        buffer: list[Tokens] = [*state.get("buffer", ()), *earlier] if n_queries(self) != 0 else []
         del buffer[: max(0, len(buffer) - self.hidden_states_buffer_size)]
         if not self.is_due(replace(layer, new=latest), steps):
             state["buffer"] = [*buffer, Tokens.join([latest])]  # a copy, since a view would hold the whole batch's

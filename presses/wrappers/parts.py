@@ -1,17 +1,20 @@
 """Presses that show their scorer a part of the context at a time."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from kvpress_like.checks import check_int
-from kvpress_like.layer import Layer
+from kvpress_like.layer import Layer, NoTokensError
 from kvpress_like.namesakes import ours
 from kvpress_like.press import Needs, WrapperPress
 from kvpress_like.ratio import ExactRatio, n_kept
 from kvpress_like.selection import best
+
+from ..scorers.attention import WindowScorer
 
 
 def chunk_budgets(length: int, size: int, ratio: float) -> list[tuple[int, int, int]]:
@@ -46,13 +49,19 @@ class BlockPress(WrapperPress):
         if self.compression_ratio == 0:
             return layer
         count = n_kept(layer.length, self.compression_ratio)
+        if not ours(self.press).needs & Needs.QUERIES:
+            with suppress(NoTokensError):  # it reads them, and has not said so
+                return layer.keep(self._choose(replace(layer, new=None), count))
+        return layer.keep(self._choose(layer, count))
+
+    def _choose(self, layer: Layer, count: int) -> Tensor:
         # The heads come to hold different tokens, so a scorer that reads the tokens is given one head at a time.
-        together = layer.latents is not None or (layer.even and not ours(self.press).needs & Needs.QUERIES)
+        together = layer.latents is not None or (layer.even and layer.new is None)
         groups = [layer] if together else list(layer.split_heads())
         mask = torch.zeros_like(layer.present)
         for group, rows in zip(groups, mask.chunk(len(groups)), strict=True):
             rows.scatter_(1, self._survivors(group, count), True)
-        return layer.keep(mask)
+        return mask
 
     def _survivors(self, layer: Layer, count: int) -> Tensor:
         """Their indices, [H, count]."""
@@ -60,8 +69,8 @@ class BlockPress(WrapperPress):
         held = everything[:, :count]
         for start in range(count, layer.width, self.block_size):
             held = torch.cat([held, everything[:, start : start + self.block_size]], 1)
-            part = layer.take(held)
-            scores = ours(self.press).scores(part.narrowed() if ours(self.press).needs & Needs.QUERIES else part)
+            part, press = layer.take(held).narrowed(), ours(self.press)
+            scores = press.scores_for(part, count) if isinstance(press, WindowScorer) else press.scores(part)
             held = held[best(scores, count)].view(len(held), count)
         return held
 
