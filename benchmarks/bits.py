@@ -26,7 +26,7 @@ from kvpress_like.kv.codes import overhead, row_bytes
 from kvpress_like.loading import load_pipeline
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VARIANTS = "bits:8 bits:6,4 bits:4 kvzip@10 kvzip@25 kvzip@50 fitted:6,4@10 fitted:4@25 fitted:4@50"
+VARIANTS = "bits:8 bits:6,4 bits:4 kvzip:6,4@10 kvzip:4@25 kvzip:4@50 fitted:6,4@10 fitted:4@25 fitted:4@50"
 NAMES = ("amber", "falcon", "harbour", "meadow", "quartz", "tulip", "violin", "walnut")
 ANSWER_TOKENS = 8  # of a reference answer, along which the KL is taken
 
@@ -38,7 +38,7 @@ Row = dict[str, Any]
 def variant_of(pipe: Any, name: str, n_tokens: int) -> kv.Variant:
     """PRESS:BITS@TIMES, sized to be so many times smaller than a 16-bit cache.
 
-    The press "size" is `max_cache_bytes` alone, and "once" is FittedPress with no second fit: see `quality`.
+    The press "size" is `max_cache_bytes` alone.
     """
     name, _, times = name.partition("@")
     press, _, widths = name.partition(":")
@@ -48,13 +48,12 @@ def variant_of(pipe: Any, name: str, n_tokens: int) -> kv.Variant:
     head = 2 * 2 * spec.key_size * n_tokens / float(times)
     if press == "size":
         return kv.Variant(max_cache_bytes=int(head * spec.n_heads * len(pipe.engine.runner.specs)), bits=bits)
-    once, press = press == "once", press.replace("once", "fitted")
     notes = 1 + (press == "fitted")  # a position, and a bias
     if bits is None:
         return kv.Variant(kv.make_press(press), int(head / (2 * spec.key_size * spec.dtype.itemsize + 4 * notes)))
     head -= sum(overhead(spec.n_heads, spec.key_size, width, spec.dtype) for width in bits) / spec.n_heads
     entry = sum(row_bytes(spec.key_size, width) for width in bits) + 2 * notes
-    return kv.Variant(kv.make_press(press), int(head / entry), bits=None if once else bits)
+    return kv.Variant(kv.make_press(press), int(head / entry), bits=bits)
 
 
 def with_needles(text: str, count: int) -> tuple[str, list[Row]]:
@@ -115,8 +114,6 @@ def quality(
         for name, (context, timing) in zip(["full", *names], made, strict=True):
             if (n, name) in done:
                 continue
-            if name.startswith("once"):
-                context = pipe.compress(context, None, bits=name.partition("@")[0].partition(":")[2])
             found = expected if name == "full" else along(pipe, context, asked)
             line = {"passage": n, "variant": name, **context.compression, **vars(timing)}
             line["kl"] = [

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 Lines = list[dict[str, Any]]
 CURVES = {
-    "kvzip@": ("KVzip", "#e69f00"),
+    "kvzip:": ("KVzip and fewer bits", "#e69f00"),
     "bits:": ("Fewer bits", "#999999"),
     "fitted:": ("FittedPress and fewer bits", "#0072b2"),
 }

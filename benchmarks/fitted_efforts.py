@@ -9,6 +9,7 @@ command resumes.
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated
 
 import typer
@@ -45,7 +46,7 @@ class Study(kv.BasePress):
                 pressed = [kv.KVzipPress(ratio).press_context(fresh) for ratio in RATIOS]
             else:
                 pressed = kv.FittedPress(effort=name).at_ratios(fresh, RATIOS)
-            results[name] = [divergences([one], answered)[0] for one in pressed]
+            results[name] = [fmean(divergences(one, answered)) for one in pressed]
             write_atomically(self.output, json.dumps(results) + "\n")
             print(name, *(f"{kl:.4f}" for kl in results[name]), flush=True)
         return prefill

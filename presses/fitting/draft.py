@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kvpress_like.backends.cpu import release_freed_memory
 from kvpress_like.kv.entries import Entries
 from kvpress_like.model.attention import AttentionParams
 from kvpress_like.prefill import Prefill
@@ -33,8 +34,8 @@ class Draft:
         self.bits = coarse_bits(plan.prefill)
         self.means = {i: key_means(plan.prefill, i) for stack in plan.stacks for i in stack if self.bits}
 
-    def settle(self, segment: Segment) -> None:
-        """Choose among the segment's candidates, and fit those that stay."""
+    def settle(self, segment: Segment, last: bool) -> None:
+        """Choose among the segment's candidates, and fit those that stay. The `last` to use it may spoil it."""
         runner, groups, effort = self.plan.prefill.runner, self.candidates.groups, self.plan.effort
         settled = by_group([pool.lengths for pool in self.pools], groups)
         room = [
@@ -42,12 +43,14 @@ class Draft:
         ]
         offers, params = self.candidates.offers(segment, room), [runner.params(stack[0]) for stack in self.plan.stacks]
         stacks = [
-            _heads(effort.shared, *parts) for parts in zip(self.pools, offers, segment.targets, params, strict=True)
+            _heads(effort.shared, last, *parts)
+            for parts in zip(self.pools, offers, segment.targets, params, strict=True)
         ]
         counts = by_group([offer.offered.sum(1).tolist() for offer in offers], groups)
         numbers = [sent(own, offer.offered.device) for own, offer in zip(groups, offers, strict=True)]
         for n, stays in enumerate(prune(stacks, numbers, counts, room, self.ridge, effort.shrink)):
             heads, widths = stacks.pop(0)[0].keep(stays)
+            release_freed_memory()
             self._fit(heads, widths, self.plan.stacks[n])
             _store(self.pools[n], heads, offers[n])
 
@@ -75,9 +78,11 @@ class Draft:
         return with_key_codes(fitted, self.means) if self.bits else fitted
 
 
-def _heads(shared: int, pool: Pool, offer: Offer, target: Target, params: AttentionParams) -> tuple[Heads, list[int]]:
+def _heads(
+    shared: int, last: bool, pool: Pool, offer: Offer, target: Target, params: AttentionParams
+) -> tuple[Heads, list[int]]:
     """The earlier entries in use and the candidates. The index is a row of the pool, or a place in the offer."""
-    index, earlier, target = pool.split(target, params, shared)
+    index, earlier, target = pool.split(target, params, shared, owned=last)
     places = torch.arange(offer.offered.shape[1], device=index.device).expand_as(offer.offered)
     parts = {}
     for field, name in FITTED.items():

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from kvpress_like.model.activations import activation_bytes, gradient_bytes
+from kvpress_like.model.runner import Runner
+
 
 @dataclass(frozen=True)
 class Effort:
@@ -26,6 +29,17 @@ class Effort:
     """Keys do not move in a head with more new entries than this. It would gain little, at most of the cost."""
     sample: int
     """The tokens of the backward pass that says how much each layer matters."""
+
+    def working_bytes(self, runner: Runner, n_tokens: int, offered: float) -> int:
+        """For the backward pass, or for one segment in which this share of the entries are candidates."""
+        n_read = min(2 * n_tokens, self.segment * 9 // 8)  # exchanges have about twice the tokens that they quote
+        width, segment = self.shared + int(offered * n_read / 2), activation_bytes(runner, n_read)
+        for spec in (runner.specs[i] for i in runner.pressed):
+            size = spec.key_size + spec.value_size
+            segment += spec.n_heads * (
+                min(self.queries, spec.group * n_read) * 2 * size + 4 * width * (width + 2 * size)
+            )
+        return max(segment, gradient_bytes(runner, min(self.sample, n_read)))
 
 
 # fmt: off

@@ -113,26 +113,24 @@ def _attention(
     """The tensors are the queries [H, G, T, d], and the rows' own keys and values [H, T, d]."""
     queries = tensors[0]
     heads, group, count, _ = queries.shape
+    own = _own_part(tensors, layout, entries.next_position, params)
     flat = queries.flatten(1, 2)[None]
     if ends is None:
         context = [attend_to_context(flat, entries, params, lambda: layout.depths.repeat(group))]
     else:
         runs = (ends, entries.lengths), ([0] * heads, ends)
         context = [_run_part(flat, entries, starts, stops, params) for starts, stops in runs]
-    parts = [_own_part(tensors, layout, entries.next_position, params)]
-    parts += [
-        (output[0].unflatten(1, (group, count)), total[0].unflatten(1, (group, count))) for output, total in context
-    ]
+    parts = [own, *([one[0].unflatten(1, (group, count)) for one in part] for part in context)]
     sinks = [] if params.sinks is None else [params.sinks.view(heads, group, 1).expand(-1, -1, count)]
     totals = torch.stack([*sinks, *(total for _, total in parts)]).float()
     total = totals.logsumexp(0)
     shares = (totals - total).exp_()
     weights = shares[len(sinks) :, ..., None]
-    rest_output = parts[0][0] * weights[0]
+    rest_output = own[0].float().mul_(weights[0])
     for (output, _), weight in zip(parts[1:-1], weights[1:-1], strict=True):
-        rest_output = rest_output.addcmul(output, weight)
-    output = rest_output.addcmul(parts[-1][0], weights[-1])
-    return Attended(flat.view_as(queries), output.float(), total, shares[:-1].sum(0), rest_output.float())
+        rest_output.addcmul_(output, weight)
+    output = parts[-1][0].float().mul_(weights[-1]).add_(rest_output)
+    return Attended(flat.view_as(queries), output, total, shares[:-1].sum(0), rest_output)
 
 
 def _own_part(tensors: Sequence[Tensor], layout: _Layout, first: int, params: AttentionParams) -> Part:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from kvpress_like.checks import check_int, check_number, check_type
+from kvpress_like.model.runner import Runner
 from kvpress_like.namesakes import ours
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import BasePress, Needs, check_ratio
@@ -77,6 +78,12 @@ class FittedPress(BasePress):
             raise ValueError(f"effort must be low, medium or high, not {self.effort!r}")
         check_selection(self, self.press)
 
+    def working_bytes(self, runner: Runner, n_tokens: int, share: float) -> int:
+        selecting = ours(self.press).working_bytes(runner, n_tokens, share) if self._runs_press else 0
+        return max(
+            selecting, EFFORTS[self.effort].working_bytes(runner, n_tokens, 1 - widened(1 - share, self.surplus))
+        )
+
     def press_context(self, prefill: Prefill) -> Prefill:
         return self.at_ratios(prefill, [self.compression_ratio])[0] if self.compression_ratio else prefill
 
@@ -120,6 +127,6 @@ def _settled(plan: Plan, begin: Callable[[Any], Draft | Prefill], items: Sequenc
         drafts = [result for result in results if isinstance(result, Draft)]
         for segment in plan.segments() if drafts else ():
             for draft in drafts:
-                draft.settle(segment)
+                draft.settle(segment, last=draft is drafts[-1] and not plan.prefill.memo.shared)
             del segment  # before the next is made
     return [one.finished() if isinstance(one, Draft) else None if one is plan.prefill else one for one in results]

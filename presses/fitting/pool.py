@@ -36,17 +36,20 @@ class Pool:
         for name, column in columns.items():
             self.columns[name][rows] = column.to(self.columns[name].dtype)
 
-    def split(self, target: Target, params: AttentionParams, most: int) -> tuple[Tensor, Columns, Target]:
+    def split(
+        self, target: Target, params: AttentionParams, most: int, owned: bool = False
+    ) -> tuple[Tensor, Columns, Target]:
         """Up to `most` entries that the target's queries use, and the target with all the others as part of its rest.
 
-        The former come as their rows [A, n], with −1 on padding, and as the columns that a fit changes.
+        The former come as their rows [A, n], with −1 on padding, and as the columns that a fit changes. A target that
+        is `owned` is changed in place.
         """
         device, width = self.heads.device, min(most, max(self.lengths))
         dtype = self.columns["keys"].dtype if device.type == "cuda" else torch.float32  # as the fused kernels want it
         shared = torch.full((len(self.lengths), width), -1, device=device)
         order, starts = self.heads.argsort(stable=True), sent([0, *self.lengths[:-1]], device).cumsum(0)
         lengths, (_, count, size) = sent(self.lengths, device), target.output.shape
-        target = target.with_own_rest() if max(self.lengths) > width else target
+        target = target if owned or max(self.lengths) <= width else target.with_own_rest()
         for which, own in batches(self.lengths, device, 2 * size + N_PROBES, 4 * count * size):
             steps = torch.arange(own[0], device=device)
             present = steps < lengths[which, None]

@@ -1,6 +1,7 @@
 """How far a compressed context's predictions are from the full one's, on answers that the model writes itself."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,9 +16,10 @@ from kvpress_like.model.images import images_in
 from kvpress_like.model.prompts import ContextPrompt
 from kvpress_like.prefill import Prefill
 
-from .synthetic_queries import probes, room_after
+from .synthetic_queries import copies, probes, room_after
 
-LOGITS = 2**25  # the most to ask for in one call, unless one probe needs more
+LOGITS = 2**24  # the most to ask for in one call, unless one probe needs more
+N_LIKELIEST = 256  # tokens whose probabilities are kept for each step of a copy
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,20 @@ class Probe:
     """The question, and the full cache's answer but for its last token."""
     expected: Tensor
     """[n, vocab], the full cache's log-probabilities after each of the last n tokens."""
+    likeliest: Tensor | None = None
+    """[n, k], if `expected` has only these tokens, and then all the others as one."""
+
+    def divergence(self, logits: Tensor) -> Tensor:
+        """The mean KL from the full cache to these logits [n, vocab]."""
+        found = logits.float().log_softmax(-1)
+        found = found if self.likeliest is None else _lumped(found, self.likeliest)
+        terms = self.expected.exp() * (self.expected - found)
+        return terms.masked_fill(self.expected.isneginf(), 0).sum(-1).clamp(min=0).mean()
+
+
+def _lumped(logprobs: Tensor, likeliest: Tensor) -> Tensor:
+    others = logprobs.scatter(1, likeliest, -torch.inf).logsumexp(1, keepdim=True)
+    return torch.cat([logprobs.gather(1, likeliest), others], 1)
 
 
 def probe_prompts(prefill: Prefill, count: int, length: int) -> list[list[int]]:
@@ -65,22 +81,38 @@ def answer_probes(prefill: Prefill, prompts: Sequence[Sequence[int]], length: in
 
 
 @torch.inference_mode()
-def divergences(candidates: Sequence[Prefill], answered: Sequence[Probe]) -> list[float]:
-    """KL(full ‖ candidate) in nats a token, as a mean over the probes. The candidates are rows of one batch."""
-    contexts, batch = _contexts(candidates), Batch(candidates[0].backend)
-    size = max(1, LOGITS // (len(contexts) * max(probe.expected.numel() for probe in answered)))
-    means = []
-    for first in range(0, len(answered), size):
-        pairs = [(probe, context) for probe in answered[first : first + size] for context in contexts]
-        feeds = [
-            StepInput(n, context, 0, probe.tokens, len(probe.expected)) for n, (probe, context) in enumerate(pairs)
-        ]
-        for (probe, _), logits in zip(pairs, batch.step(feeds).split([f.n_logits for f in feeds]), strict=True):
-            terms = probe.expected.exp() * (probe.expected - logits.float().log_softmax(-1))
-            means.append(terms.masked_fill(probe.expected.isneginf(), 0).sum(-1).clamp(min=0).mean())
+def copy_probes(prefill: Prefill, count: int) -> list[Probe]:
+    """The full cache's predictions while it copies spans of the text."""
+    spans = [(one.question, one.answer[: _room(prefill) - len(one.question)]) for one in copies(prefill, count)]
+    rows = [([*question, *answer[:-1]], len(answer)) for question, answer in spans if len(question) < _room(prefill)]
+    found = []
+    for (tokens, _), logits in zip(rows, _logits(replace(prefill, bits=None), rows), strict=True):
+        logprobs = logits.float().log_softmax(-1)
+        likeliest = logprobs.topk(min(N_LIKELIEST, logprobs.shape[1])).indices
+        found.append(Probe(tokens, _lumped(logprobs, likeliest), likeliest))
+    return found
+
+
+@torch.inference_mode()
+def divergences(candidate: Prefill, answered: Sequence[Probe]) -> list[float]:
+    """KL(full ‖ candidate) on each probe, in nats a token."""
+    logits = _logits(candidate, [(probe.tokens, len(probe.expected)) for probe in answered])
+    return torch.stack(list(map(Probe.divergence, answered, logits))).tolist() if answered else []
+
+
+def _logits(prefill: Prefill, rows: Sequence[tuple[list[int], int]]) -> Iterator[Tensor]:
+    """For each row of tokens, the logits after so many of its last ones."""
+    [context], batch = _contexts([prefill]), Batch(prefill.backend)
+    size = max(1, LOGITS // (prefill.runner.config.vocab_size * max((count for _, count in rows), default=1)))
+    for first in range(0, len(rows), size):
+        feeds = [StepInput(n, context, 0, *row) for n, row in enumerate(rows[first : first + size])]
+        yield from batch.step(feeds).split([feed.n_logits for feed in feeds])
         for feed in feeds:
             batch.release(feed.row)
-    return torch.stack(means).view(len(answered), -1).mean(0).tolist()
+
+
+def _room(prefill: Prefill) -> int:
+    return room_after(prefill) or sys.maxsize
 
 
 def _contexts(prefills: Sequence[Prefill]) -> list[CompressedContext]:

@@ -24,7 +24,9 @@ def key_means(prefill: Prefill, layer: int) -> Tensor:
     spec, entries = prefill.runner.specs[layer], prefill.layers[layer]
     if (codes := _earlier(prefill, layer)) is not None:
         return codes.keys.anchors[:, 0]
-    means = [head[1:].sum(0, dtype=torch.float32) / max(1, len(head) - 1) for head in entries.keys.split(entries.lengths)]
+    means = [
+        head[1:].sum(0, dtype=torch.float32) / max(1, len(head) - 1) for head in entries.keys.split(entries.lengths)
+    ]
     return torch.stack(means).to(spec.dtype)
 
 

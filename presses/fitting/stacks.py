@@ -71,12 +71,13 @@ class Sliced:
         return columns, sent(present, self.device)
 
     def by_layer(self, k: int) -> Callable[[int], Columns]:
-        """Gives one layer's share of the `padded` keys, values and biases, so that they need not all be held at once."""
+        """Gives one layer's share of the `padded` keys, values and biases, so that they are never all held."""
         index, (columns, present) = sent(self._rows(k)[0], self.device), self.padded(k, ["bias"])
         rows, biases = index.split(self.n_heads), columns["bias"].where(present, HIDDEN).split(self.n_heads)
-        return lambda n: {"bias": biases[n]} | {
-            name: self._column(name, [rows[n].flatten()], n).unflatten(0, rows[n].shape) for name in VECTORS
-        }
+        return lambda n: (
+            {"bias": biases[n]}
+            | {name: self._column(name, [rows[n].flatten()], n).unflatten(0, rows[n].shape) for name in VECTORS}
+        )
 
     def _rows(self, k: int, only: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """On the host, [A, n] each: the row of each entry in its layer, and false on the padding."""

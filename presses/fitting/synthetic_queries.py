@@ -19,6 +19,8 @@ FIT_OPENERS = (
 )
 GENERAL_QUESTION = "What does the text say"
 PROBE_OPENERS = ("What about", "In what year was", "What are", "How is")
+COPY_OPENER = "Quote the place that has"
+COPY_TOKENS = 32  # of one copied span
 
 
 @dataclass(frozen=True)
@@ -83,3 +85,18 @@ def probes(prefill: Prefill, count: int) -> list[SyntheticQuery]:
         opener = prompts.encode(PROBE_OPENERS[n // 2 % len(PROBE_OPENERS)])
         exchanges.append(SyntheticQuery([*opener, *cue, *closing], cue if n % 2 else []))
     return exchanges
+
+
+def copies(prefill: Prefill, count: int) -> list[SyntheticQuery]:
+    """Requests to copy up to `count` spans of the text. Each ends with the tokens before its span, as a cue.
+
+    Half of the spans are spread evenly. The others are those with the fewest characters, where the identifiers,
+    numbers and code are: the tokenizer has no words for them.
+    """
+    prompts, ids = prefill.prompts, list(prefill.token_ids[prefill.n_opening :])
+    starts = range(min(N_CUE, len(ids) // 2), len(ids), COPY_TOKENS)
+    spread = {starts[len(starts) * (2 * n + 1) // (2 * (count // 2))] for n in range(count // 2) if starts}
+    others = sorted({*starts} - spread, key=lambda at: (len(prompts.decode(ids[at : at + COPY_TOKENS])), at))
+    opener, closing = prompts.encode(COPY_OPENER), prompts.encode("." + prompts.frame()[1])
+    cues = {at: ids[max(0, at - N_CUE) : at] for at in sorted([*spread, *others[: count - len(spread)]])}
+    return [SyntheticQuery([*opener, *cue, *closing, *cue], ids[at : at + COPY_TOKENS]) for at, cue in cues.items()]

@@ -11,7 +11,6 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from kvpress_like.backends.reference.partial import BLOCK_ELEMENTS
 from kvpress_like.errors import attempt
 from kvpress_like.model.attention import AttentionParams
 from kvpress_like.prefill import Prefill
@@ -21,7 +20,7 @@ from kvpress_like.transfer import sent
 from ..reconstruction.kvgrad import sensitivities
 from ..reconstruction.projection import OUTPUT_NAMES, output_blocks
 from .exchanges import Attended
-from .stacks import Columns, picker
+from .stacks import BATCH_ELEMENTS, Columns, picker
 
 EVENNESS = 0.3  # added to the metric's eigenvalues, whose mean is 1, so that no direction of the output is free
 FLOOR = 0.5  # added to each query's importance, whose mean is 1, so that any may be drawn
@@ -51,7 +50,7 @@ class Target:
         return self._map(lambda part: part.new_empty(count, *part.shape[1:]))
 
     def put(self, heads: slice, other: Target) -> None:
-        for ours, theirs in zip(self._tensors(), other._tensors(), strict=True):  # noqa: SLF001
+        for ours, theirs in zip(self._tensors(), other._tensors(), strict=True):
             ours[heads] = theirs
 
     def heads(self, which: Tensor) -> Target:
@@ -152,7 +151,7 @@ def summarise(
     by_entry = entries["bias"].add(sizes.log(), alpha=0.5)[:, None]
     by_query = total.sub(weight.log(), alpha=0.5)[..., None]
     keys, scores, peaks = entries["keys"].float(), [], []
-    step = max(1, BLOCK_ELEMENTS[keys.is_cpu] // by_entry.numel())
+    step = max(1, BATCH_ELEMENTS[keys.is_cpu] // by_entry.numel())
     for block, less in zip(queries.split(step, 1), by_query.split(step, 1), strict=True):
         effects = params.logits(block.float()[:, None], keys)[:, 0].add_(by_entry).sub_(less)
         scores.append(effects.amax(1))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kvpress_like.internals.pytorch import replace_weights
+from kvpress_like.model.activations import gradient_bytes
 from kvpress_like.model.runner import Runner
 from kvpress_like.model.shadow import shadow_of
 from kvpress_like.prefill import Prefill, Replayed
@@ -24,6 +25,9 @@ class KVgradPress(KVzipPress):
 
     kvzip_plus_normalization: bool = field(default=False, init=False, repr=False)
     chunk_size: int = 512
+
+    def working_bytes(self, runner: Runner, n_tokens: int, share: float) -> int:
+        return gradient_bytes(runner, min(n_tokens, self.chunk_size))
 
     def score_replay(self, prefill: Prefill, replay: Replay) -> dict[int, Tensor]:
         return {
@@ -59,7 +63,9 @@ def sensitivities(prefill: Prefill, token_ids: list[int]) -> list[tuple[Replayed
     with torch.enable_grad():
         replace(prefill, runner=runner).replay(token_ids, observe, output=True)
         gradients = torch.autograd.grad(finals[0].float().square().sum(), probes)
-    return [(seen, gradient[0].float().norm(dim=-1)) for seen, gradient in zip(passes, gradients, strict=True)]
+    del probes[:], finals[:]  # the hooks that hold these lists go only with a garbage collection
+    found, passes[:] = list(zip(passes, gradients, strict=True)), []
+    return [(seen, gradient[0].float().norm(dim=-1)) for seen, gradient in found]
 
 
 def _frozen(runner: Runner) -> Runner:

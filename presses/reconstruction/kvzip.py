@@ -9,6 +9,8 @@ from torch import Tensor
 from kvpress_like.backends.reference.partial import BLOCK_ELEMENTS
 from kvpress_like.checks import check_int
 from kvpress_like.layer import Layer
+from kvpress_like.model.activations import activation_bytes
+from kvpress_like.model.runner import Runner
 from kvpress_like.prefill import Prefill, Replayed
 from kvpress_like.press import BasePress, Needs, check_ratio
 from kvpress_like.ratio import n_dropped
@@ -96,6 +98,9 @@ class KVzipPress(BasePress):
 
     def check_room(self, prefill: Prefill) -> None:
         fitting_size(prefill, self.chunk_size)
+
+    def working_bytes(self, runner: Runner, n_tokens: int, share: float) -> int:
+        return activation_bytes(runner, min(n_tokens, self.chunk_size))
 
     def press_context(self, prefill: Prefill) -> Prefill:
         if self.compression_ratio == 0:

@@ -16,6 +16,7 @@ from kvpress_like.kv import file
 from kvpress_like.kv.codes import Codes
 from kvpress_like.kv.quantized import QuantizedEntries
 from kvpress_like.model.cache import nbytes
+from kvpress_like.presses.fitting import draft
 
 from ..held import held_bytes
 from ..model.families import family_model
@@ -231,15 +232,18 @@ def test_the_choice_follows_a_context_that_grows(pipe, tmp_path):
     assert chat.context.bits == (6, 4)
 
 
-def test_one_fit_serves_every_width_and_a_second_follows_the_rounded_keys(pipe, monkeypatch):
+def test_one_fit_serves_all_fine_widths_and_coarse_keys_are_fitted_as_they_are_stored(pipe, monkeypatch):
     fits, begin = [], kv.FittedPress._begin
     monkeypatch.setattr(kv.FittedPress, "_begin", lambda *given: fits.append(None) or begin(*given))
     variants = [kv.Variant(kv.FittedPress(0.7), bits=bits) for bits in (None, 8, (2, 8))]
     exact, wide, refitted = (context for context, _ in pipe.compress_many(TEXT, variants, seed=0))
-    assert (len(fits), exact.bits, wide.bits) == (1, None, (8, 8))
+    assert (len(fits), exact.bits, wide.bits) == (2, None, (8, 8))
     rounded = pipe.compress(exact, bits=(2, 8))
-    for ours, plain in zip(refitted.layers.values(), rounded.layers.values(), strict=True):
-        assert ours.keys.data.equal(plain.keys.data)
+    fitted, finished = [], draft.with_key_codes
+    monkeypatch.setattr(draft, "with_key_codes", lambda *given: fitted.append(given[0]) or finished(*given))
+    alone = pipe.compress(TEXT, kv.FittedPress(0.7), bits=(2, 8))
+    for ours, plain, meant in zip(alone.layers.values(), rounded.layers.values(), fitted[0].layers, strict=True):
+        torch.testing.assert_close(ours.decoded().keys, meant.keys, atol=0.05, rtol=0)
         assert ours.positions.equal(plain.positions)
 
     def divergence(context):
@@ -260,5 +264,6 @@ def test_auto_press_measures_the_rounded_entries(pipe):
     assert exact["tried"][0]["kl"] != rounded["tried"][0]["kl"]
     assert rounded["probe_kl"] <= 0.03
     with pytest.warns(UserWarning, match="bits alone give a KL"):
-        report = pipe.compress(TEXT, press, bits=2).report
-    assert (report["chosen_ratio"], report["probe_kl"] > 0.03) == (0, True)
+        context = pipe.compress(TEXT, press, bits=2)
+    assert (context.report["chosen_ratio"], context.report["probe_kl"] <= 0.03) == (0, True)
+    assert list(context.bits) == context.report["chosen_bits"] > [2, 2]

@@ -29,19 +29,31 @@ def test_the_result_is_the_inner_press_at_the_reported_ratio(pipe, tmp_path):
     assert json.loads(json.dumps(result["compression"])).items() >= report.items()
 
 
-def test_the_probes_kl_is_that_along_the_full_caches_greedy_answers(pipe, monkeypatch):
+@pytest.mark.parametrize("ratio", [0.2, 0.8])
+def test_the_kl_is_the_greater_of_the_answers_mean_and_the_worst_copy(pipe, monkeypatch, ratio):
     monkeypatch.setattr(probing, "LOGITS", 1)
-    engine, full = pipe.engine, pipe.compress(TEXT)
-    context = pipe.compress(TEXT, AutoPress(100, ZIP, [0.5, 0.8], **FEW))
-    expected = []
-    for probe in synthetic_queries.probes(prefill_of(pipe), 2):
+    engine, full, prefill = pipe.engine, pipe.compress(TEXT), prefill_of(pipe)
+    context = pipe.compress(TEXT, AutoPress(100, ZIP, [ratio], **FEW))
+
+    def kl(prompt, answer):
+        p, q = engine.logprobs([(full, prompt, answer), (context, prompt, answer)])
+        return float((p.exp() * (p - q)).sum(-1).mean())
+
+    answered = []
+    for probe in synthetic_queries.probes(prefill, 2):
         prompt, answer = probe.question + probe.answer, []
         while len(answer) < 3 and not engine.prompts.special_ids.intersection(answer):
             answer.append(int(engine.logprobs([(full, prompt, [*answer, 0])])[0][-1].argmax()))
-        p, q = engine.logprobs([(full, prompt, answer), (context, prompt, answer)])
-        expected.append(float((p.exp() * (p - q)).sum(-1).mean()))
-    assert context.report["chosen_ratio"] == 0.8
-    assert context.report["probe_kl"] == pytest.approx(sum(expected) / 2, rel=1e-3)
+        answered.append(kl(prompt, answer))
+    copied = [kl(one.question, one.answer) for one in synthetic_queries.copies(prefill, 6)]
+    assert context.report["probe_kl"] == pytest.approx(max(sum(answered) / 2, *copied), rel=1e-2)
+
+
+def test_an_identifier_among_prose_is_copied(pipe):
+    words, code = " the" * 600, "7f3c9e21-44b0-4d6a-9c55-0e8b17d2f6c3"
+    spans = synthetic_queries.copies(prefill_of(pipe, words + code + words[:400]), 4)
+    assert len(spans) == 4
+    assert code in "".join(pipe.tokenizer.decode(one.answer) for one in spans)
 
 
 @pytest.mark.parametrize("count", [1, 2, 5, 11])

@@ -24,7 +24,7 @@ FORM, MEDIUM = AttentionParams(0.25), EFFORTS["medium"]
 def heads_of(target, params, keys, values):
     zeros = torch.zeros(keys.shape[:2])
     index = torch.arange(keys.shape[1]).expand_as(zeros)
-    return Heads(target, params, index, zeros == 0, zeros != 0, keys, values, zeros, zeros, zeros)
+    return Heads(target, params, index, zeros == 0, zeros != 0, keys, values, zeros, zeros, zeros, index)
 
 
 def made_up(keys, values, scale=1.0):
@@ -43,12 +43,17 @@ def drawn(count):
 
 
 def first(heads, count):
-    return heads.keep(heads.index < count)[0]
+    return only(heads, slice(count))
+
+
+def only(heads, which):
+    return heads_of(heads.target, heads.params, heads.keys[:, which], heads.values[:, which])
 
 
 def pruned(parts, room):
     """The indices that stay in each of these single heads, which share their room."""
-    stacks, count = [(one, [one.index.shape[1]]) for one in parts], sum(int(one.new.sum()) for one in parts)
+    stacks = [(replace(one, keys=one.keys[0], values=one.values[0]), [one.index.shape[1]]) for one in parts]
+    count = sum(int(one.new.sum()) for one in parts)
     masks = prune(stacks, [torch.tensor([0])] * len(parts), [count], [room], 0.03, MEDIUM.shrink)
     return [one.index[mask].tolist() for one, mask in zip(parts, masks, strict=True)]
 
@@ -82,7 +87,7 @@ def test_targets_are_the_models_own_attention_and_the_fit_nears_them(family, mon
 
     layer = prefill.layer(last)
     whole = heads_of(target, prefill.runner.params(last), layer.keys[:, :stop], layer.values[:, :stop])
-    part = whole.keep(whole.index % 4 == 0)[0]
+    part = only(whole, slice(None, None, 4))
     assert whole.errors().sum() < 1e-5 * part.errors().sum()
     linear = solver.fit_biases_and_values(part, 0.03)
     assert linear.errors().sum() < 0.9 * part.errors().sum()
@@ -147,10 +152,14 @@ def test_the_pool_hands_out_the_entries_in_use_and_puts_the_others_into_the_rest
     whole = made_up(keys, values)
     whole = replace(whole, bias=torch.zeros(1, 50).index_fill(1, torch.tensor([41]), 5.0))
     pool = Pool({name: getattr(whole, field)[0] for field, name in FITTED.items()}, [50])
-    rows, columns, target = pool.split(whole.target, FORM, 32)
+    narrow = {name: targets.narrowed(getattr(whole.target, name), dtype) for name, dtype in targets.NARROW.items()}
+    grids = {name: grid for name, (_, grid) in narrow.items()}
+    stored = replace(whole.target, **{name: part for name, (part, _) in narrow.items()}, grids=grids)
+    rows, columns, target = pool.split(stored, FORM, 32)
+    target = target.heads(torch.tensor([0]))
     assert (rows.shape, int(rows[0, 0])) == ((1, 32), 41)
     part = replace(heads_of(target, FORM, columns["keys"], columns["values"]), bias=columns["bias"])
-    torch.testing.assert_close(part.errors(), whole.errors())
+    torch.testing.assert_close(part.errors(), whole.errors(), rtol=0.01, atol=0)
 
 
 def test_ranks_are_counted_within_each_group_over_all_stacks():
@@ -169,5 +178,5 @@ def test_segments_cover_the_context_and_stay_within_learned_positions():
         assert (plan.bounds[0], plan.bounds[-1]) == (0, BEYOND)
         assert len(found) > 1
         assert sum(one.scores[0].shape[1] for one in found) == len(prefill.token_ids)
-        assert all(one.targets[0].output.isfinite().all() for one in found)
+        assert all(one.targets[0].heads(torch.arange(2)).output.isfinite().all() for one in found)
     assert synthetic_queries.room_after(prefill) < 30

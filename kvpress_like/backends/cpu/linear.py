@@ -14,6 +14,7 @@ from .jobs import MATRIX, PRODUCT
 from .native import Kernels
 
 FEW_ROWS = 64  # up to here, reading the weights is much of the time
+MOST_ROWS = 512  # of one product in the processor's bfloat16
 WIDENED_VALUES = 2**21  # of a weight at once
 STEPPING = ContextVar("kvpress_like_stepping", default=False)
 """Outside a backend's step, float32 weights keep PyTorch's product: a press's near ties turn on its rounding."""
@@ -66,10 +67,19 @@ def _suits_panels(weight: Tensor) -> bool:
 def widened_product(x: Tensor, weight: Tensor) -> Tensor:
     """By PyTorch: in the processor's own bfloat16 if it has that, else a part of the weight at a time."""
     if weight.dtype == torch.bfloat16 and has_native_bfloat16():
-        return nn.functional.linear(x.bfloat16(), weight).float()
+        return _native_product(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
     x, parts = x.float(), weight.split(max(1, WIDENED_VALUES // weight.shape[1]))
     outputs = [nn.functional.linear(x, part.float()) for part in parts]
     return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
+
+
+def _native_product(x: Tensor, weight: Tensor) -> Tensor:
+    """oneDNN keeps about a megabyte for each shape that it has seen, so it is shown only a few."""
+    out = x.new_empty(len(x), len(weight), dtype=torch.float32)
+    for rows, target in zip(x.split(MOST_ROWS), out.split(MOST_ROWS), strict=True):
+        padded = nn.functional.pad(rows.bfloat16(), (0, 0, 0, -len(rows) % FEW_ROWS))
+        target.copy_(nn.functional.linear(padded, weight)[: len(rows)])
+    return out
 
 
 class _Widened(torch.autograd.Function):
