@@ -23,6 +23,7 @@ from kvpress_like.kv.context import CompressedContext
 from kvpress_like.loading import load_pipeline
 from kvpress_like.model.prompts import ContextPrompt
 from kvpress_like.source import capacity, parse_source, with_system_pinned
+from kvpress_like.variants import for_text
 
 from .config import EvalConfig
 from .jobs import SIZE_FIELDS, Job
@@ -98,7 +99,8 @@ class Evaluator:
                 "loaded_files": loaded_files(self.entries),
                 "model_revision": commit_hash(model.config),
                 "model_fingerprint": text_hash(self.pipe.engine.identity.weights),
-                "model_digest": self.pipe.engine.identity.digest,
+                "model_digest": self.pipe.engine.identity.sampled_digest,
+                "model_identity": self.pipe.engine.identity.digest,
                 "dtype": str(model.dtype).removeprefix("torch."),
                 "prompt_and_scoring_version": self._version(),
             },
@@ -154,10 +156,11 @@ class Evaluator:
             del compressed
 
     def _plan(self, entry: Entry, n_tokens: int, n_tail: int) -> _Plan:
+        variant = for_text(self.pipe.engine.runner, entry.variant, n_tokens)
         if entry.size is None:
-            return _Plan(entry, entry.variant)
+            return _Plan(entry, variant)
         n_bytes = entry.size.in_bytes(self.pipe.engine, n_tokens)
-        return _Plan(entry, at_size(self.pipe.engine, entry.variant, n_bytes, n_tokens, n_tail), n_bytes)
+        return _Plan(entry, at_size(self.pipe.engine, variant, n_bytes, n_tokens, n_tail), n_bytes)
 
     def _length(self, job: Job) -> int:
         """About how many tokens its context has."""

@@ -26,7 +26,7 @@ from kvpress_like.press import Needs
 from kvpress_like.request import Inquiry, plan_inquiry
 from kvpress_like.scoring import score_ids
 from kvpress_like.source import Source
-from kvpress_like.variants import chosen_variant
+from kvpress_like.variants import chosen_variant, for_text
 
 from ..presses.identity import press_identity
 from ..presses.own import build_press
@@ -41,8 +41,8 @@ class KVPressLM(TemplateLM):
     """Tokenizes as lm-eval's `hf` model does. A context's last token is read after the press, with the continuation.
 
     `pretrained` is a model's name or folder, or a loaded pipeline. `press` is a press, or its name, which takes
-    `ratio` and `press_options`. The three options for thinking are the `hf` model's. Further
-    keywords go to `from_pretrained`.
+    `press_options`. A `ratio` or a size with no press gets the default. The three options for thinking are the `hf`
+    model's. Further keywords go to `from_pretrained`.
     """
 
     def __init__(
@@ -78,12 +78,11 @@ class KVPressLM(TemplateLM):
         switch = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self.chat_template_args = {**(chat_template_args or {}), **switch}
         if isinstance(press, str):
-            press = build_press(press, ratio, **press_options or {})
-        elif ratio is not None or press_options:
-            raise ValueError("ratio and press_options go with the name of a press, such as press='snapkv'")
-        self.variant = chosen_variant(
-            {"press": press, "budget": budget, "max_cache_bytes": max_cache_bytes, "bits": bits}
-        )
+            press, ratio = build_press(press, ratio, **press_options or {}), None
+        elif press_options:
+            raise ValueError("press_options go with the name of a press, such as press='snapkv'")
+        sizes = {"ratio": ratio, "budget": budget, "max_cache_bytes": max_cache_bytes}
+        self.variant = chosen_variant({"press": press, "bits": bits, **sizes})
         self.reading = PrefillOptions(prefill_chunk_size, random.getrandbits(32))  # lm-eval has seeded `random`.
         check_variant(self.variant, self.reading)
         automatic = str(batch_size).startswith("auto")
@@ -143,8 +142,9 @@ class KVPressLM(TemplateLM):
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
 
     def _inquiry(self, context: Ids, options: Options) -> Inquiry:
-        source = Source(ContextPrompt(context[:-1], ""), self.variant, self.reading)
-        ceiling = RowCeiling(self.engine.growth(self.variant, self.reading)) if self.variant.max_cache_bytes else None
+        variant = for_text(self.engine.runner, self.variant, len(context), n_more=options.max_new_tokens)
+        source = Source(ContextPrompt(context[:-1], ""), variant, self.reading)
+        ceiling = RowCeiling(self.engine.growth(variant, self.reading)) if variant.max_cache_bytes else None
         return plan_inquiry(self.engine, source, [([context[-1]], options)], True, ceiling)
 
     def _score(self, context: Ids, continuations: Sequence[Ids]) -> list[tuple[float, bool]]:
@@ -176,7 +176,7 @@ class KVPressLM(TemplateLM):
 
     def _rolling(self, context: Ids, text: Ids) -> float:
         """A ceiling presses a text as it is scored. A ratio, a budget or bits apply after each chunk."""
-        engine, variant = self.engine, self.variant
+        engine, variant = self.engine, for_text(self.engine.runner, self.variant, len(context), n_more=len(text))
         if variant.max_cache_bytes or not (variant.bits or variant.needs & (Needs.LAYERS | Needs.CONTEXT | Needs.HOOK)):
             return self._score(context, [text])[0][0]
         engine.check_growth(variant)

@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from kvpress_like.compress.options import PrefillOptions, Variant, check_variant
+from kvpress_like.defaults import DEFAULT_RATIO
 from kvpress_like.namesakes import ours
 from kvpress_like.press import BasePress
+from kvpress_like.variants import FITTING
 
 from ..presses.own import build_press, is_own, resolve
 from .config import SIZES, EvalConfig, PressSpec
 from .sizes import Size
 from .store import name_of, variant_key
 
-DEFAULT_PRESS = "adakv_snapkv"
-DEFAULT_RATIO = 0.5
+DEFAULT = "default"  # the press that the pipeline chooses for each context
 BITS_BESIDE_EVICTION = "6,4"
 ROUNDED = "quantized"  # the label of the full cache in fewer bits
 
@@ -92,8 +93,13 @@ def sweep(config: EvalConfig) -> list[Entry]:
     ways: by eviction, by quantization, and by both.
     """
     swept, pressed = any(getattr(config, name) for name in SIZES), []
-    for spec in config.presses or [PressSpec(name=DEFAULT_PRESS)] * swept:
-        if (press := build_press(spec.name, **spec.options)) is not None:
+    for spec in config.presses or [PressSpec(name=DEFAULT)] * swept:
+        if spec.name == DEFAULT:
+            if spec.options:
+                raise ValueError("The default press takes no options: name the press that they are for.")
+            own = _entries(spec, FITTING, config)
+            pressed += [replace(entry, variant=replace(entry.variant, chosen=("press",))) for entry in own]
+        elif (press := build_press(spec.name, **spec.options)) is not None:
             pressed += _entries(spec, press, config)
     entries = [Entry(PressSpec(name="no_press"), Variant(), 0.0), *_with_bits(pressed, config)]
     if swept and not any(e.ratio in config.ratios or e.variant.budget in config.budgets or e.size for e in entries):

@@ -16,11 +16,7 @@ QUESTIONS = [
     "In what year did the observatory open?",
     "How many logbooks does the archive hold?",
 ]
-PRESSES = {
-    "No press": None,
-    "KVzip 0.75": kv.KVzipPress(0.75),
-    "AdaKV(SnapKV) 0.75": kv.AdaKVPress(kv.SnapKVPress(0.75)),
-}
+PRESSES = {"No press": None, "Fitted 0.75 (the default)": kv.FittedPress(0.75), "KVzip 0.75": kv.KVzipPress(0.75)}
 
 
 def main() -> None:

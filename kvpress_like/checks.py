@@ -46,5 +46,6 @@ def check_type(name: str, value: Any, kind: type, described: str) -> None:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
-    close = difflib.get_close_matches(str(name), list(known), n=1)
+    close = difflib.get_close_matches(str(name), known := list(known), n=1)
+    close = close or [one for one in known if str(name).endswith(f"_{one}")]  # such as compression_ratio for ratio
     return f"; did you mean {close[0]!r}?" if close else ""

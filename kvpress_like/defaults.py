@@ -1,4 +1,3 @@
-"""What the commands and the server take when given a ratio without a press, or a press without a ratio."""
+"""What the commands, the server and the harness take when given a press and no size."""
 
-DEFAULT_PRESS = "adakv_snapkv"
 DEFAULT_RATIO = 0.5

@@ -25,7 +25,7 @@ from .registration import TASK
 from .request import Inquiry, check_names, parse_job
 from .scoring import score
 from .source import OTHER_WEIGHTS, Source, flag, is_chat, parse_growth, parse_source
-from .variants import chosen_variant, for_text, merged
+from .variants import chosen_variant, for_ids, merged
 
 
 class KVPressTextGenerationPipeline(Pipeline):
@@ -141,7 +141,7 @@ class KVPressTextGenerationPipeline(Pipeline):
         self, context: str | Messages, variants: Sequence[Variant], **options: Any
     ) -> list[tuple[CompressedContext, Timing]]:
         """Several compressions of one context for the price of one prefill, and of one scoring a press."""
-        check_names(options, request.CONTEXT - {"press", "budget", "max_cache_bytes", "bits", "cache"})
+        check_names(options, request.CONTEXT - {"press", "ratio", "budget", "max_cache_bytes", "bits", "cache"})
         self._refresh()
         given = merged(self._defaults, options) | {"cache": None}
         variants = [chosen_variant(vars(variant)) for variant in variants]
@@ -152,7 +152,7 @@ class KVPressTextGenerationPipeline(Pipeline):
         results: dict[int, tuple[CompressedContext, Timing]] = {}
         for group in groups.values():
             source = parse_source(self.engine, context, given | vars(variants[group[0]]))
-            own = [for_text(self.engine.runner, variants[i], source.prompt.token_ids) for i in group]
+            own = [for_ids(self.engine.runner, variants[i], source.prompt.token_ids) for i in group]
             outcomes = self.engine.compress(source.prompt, own, source.reading, timed=True)
             results.update(zip(group, outcomes, strict=True))
         return [results[i] for i in range(len(variants))]

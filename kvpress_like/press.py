@@ -18,7 +18,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .checks import check_number, check_type
 from .layer import Layer
-from .namesakes import keep_apart, ours, theirs
+from .model.runner import Runner
+from .namesakes import declares, keep_apart, ours, theirs
 from .prefill import Prefill
 from .ratio import n_kept
 from .selection import best
@@ -108,6 +109,9 @@ class BasePress:
             needs |= Needs.HOOK
         if self.overrides("compress") or self.overrides("score"):
             needs |= Needs.LAYERS | Needs.QUERIES
+        if self._kvpress_like_view is not None and not declares(self, "own_needs"):
+            needs |= Needs.CONTEXT if declares(self, "press_context") else Needs.NOTHING
+            needs |= Needs.STEPS if declares(self, "press_step") else Needs.NOTHING
         return needs
 
     @property
@@ -170,6 +174,10 @@ class BasePress:
         """Refuse a context that leaves too few positions for a replay. Runs before the prefill, so without layers."""
         for press in self.inner_presses():
             ours(press).check_room(prefill)
+
+    def working_bytes(self, runner: Runner, n_tokens: int, share: float) -> int:
+        """About the most memory that it needs beside the entries, to keep this `share` of so many new tokens."""
+        return max((ours(press).working_bytes(runner, n_tokens, share) for press in self.inner_presses()), default=0)
 
     def settings(self, *without: str) -> Hashable:
         """Equal for presses that would compute the same, whatever the arguments named in `without`."""
@@ -242,7 +250,7 @@ class ScorerPress(BasePress):
 
     heads_agree = True
     score_reads_ratio: ClassVar[bool] = False
-    """If not, one scoring serves every ratio of a sweep."""
+    """If false, one scoring serves every ratio of a sweep. Your own scorer has to say so itself."""
 
     def validate(self) -> None:
         check_ratio(self.compression_ratio)
@@ -253,7 +261,8 @@ class ScorerPress(BasePress):
 
     def scores(self, layer: Layer) -> Tensor:
         """[H, N] in at least float32, finite except for −inf on padding. Wrappers call this."""
-        by_ratio = self.score_reads_ratio or self.overrides("score")
+        unknown = declares(self, "score_layer") and not declares(self, "score_reads_ratio")
+        by_ratio = self.score_reads_ratio or unknown or self.overrides("score")
         key = self.settings() if by_ratio else self.settings("compression_ratio")
         return layer.memo.get(key, lambda: self._padded_scores(layer))
 

@@ -19,7 +19,7 @@ from .press import Needs
 from .source import OTHER_WEIGHTS, Source, flag, is_chat, parse_growth, parse_messages, parse_reading, parse_source
 from .variants import merged, remembered_variant
 
-PREFILL = frozenset({"press", "budget", "bits", "prefill_chunk_size", "max_context_length", "cache"})
+PREFILL = frozenset({"press", "ratio", "budget", "bits", "prefill_chunk_size", "max_context_length", "cache"})
 CONTEXT = PREFILL | {"max_cache_bytes", "enable_thinking", "allow_special_tokens", "seed", "progress"} | {OTHER_WEIGHTS}
 CALL = CONTEXT | decoding.NAMES | {"question", "questions", "answer_prefix"}
 

@@ -17,7 +17,7 @@ from .model.content import Content, images_of, parse_content
 from .model.images import images_in
 from .model.prompts import Allowed, Context, ContextPrompt, Messages, chat_images, open_turn
 from .namesakes import ours
-from .variants import chosen_variant, for_text, remembered_variant
+from .variants import chosen_variant, for_growth, for_ids, remembered_variant
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 OTHER_WEIGHTS = "allow_other_weights"
@@ -75,7 +75,7 @@ def parse_source(engine: Engine, context: Any, given: Mapping[str, Any]) -> Sour
     room = capacity(engine, variant, reading)
     prompt = _prompt(engine, context, flag(given, "enable_thinking"), allowed, _length_limit(given), room)
     engine.check_images(variant, reading, prompt.token_ids)
-    source = Source(prompt, for_text(engine.runner, variant, prompt.token_ids), reading)
+    source = Source(prompt, for_ids(engine.runner, variant, prompt.token_ids), reading)
     return with_system_pinned(engine, source) if variant.max_cache_bytes and not isinstance(context, str) else source
 
 
@@ -109,8 +109,7 @@ def parse_growth(
             raise ValueError(f"max_context_length is {limit}, and the context has {base.n_tokens} tokens already")
         prompt = replace(prompt, token_ids=prompts.head(prompt.token_ids, limit - base.n_tokens))
         warnings.warn(f"the text is truncated, so that the context has max_context_length={limit} tokens", stacklevel=3)
-    if base.n_entries == base.compression["total_entries"]:  # no press has acted yet
-        variant = for_text(engine.runner, variant, [*base.token_ids, *prompt.token_ids])
+    variant = for_growth(engine.runner, variant, base, prompt.token_ids)
     engine.check(variant, reading, base.n_tokens + len(prompt.token_ids), base)
     return Source(prompt, variant, reading, base)
 
@@ -223,6 +222,4 @@ def parse_messages(engine: Engine, messages: Messages) -> Messages:
     for i, message in enumerate(messages):
         if message["role"] not in ROLES:
             raise ValueError(f"message {i} has the role {message['role']!r}; the roles are {', '.join(ROLES)}")
-        if extra := sorted(message.keys() - {"role", "content"}):
-            raise ValueError(f"message {i} has {extra[0]!r}; only role and content are supported")
     return engine.prompts.parsed(messages)

@@ -30,9 +30,7 @@ Thinking = Annotated[bool, typer.Option("--enable-thinking", help="Switch on the
 Seed = Annotated[int | None, typer.Option(help="Seeds sampling and random presses.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
-ADVICE = (
-    "For the best answers from a small cache, use --press fitted --ratio 0.75, or --press auto to choose the ratio."
-)
+ADVICE = "For a smaller cache, give --max-cache-bytes or --ratio, or --press auto to have the ratio chosen."
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a document could make the model write terminal commands
 
 
@@ -57,6 +55,7 @@ def ask(
     max_context_length: MaxContext = None,
     enable_thinking: Thinking = False,
     as_json: AsJson = False,
+    allow_other_weights: common.OtherWeights = False,
     device: common.Device = None,
     dtype: common.Dtype = None,
     attention: common.Attention = None,
@@ -64,15 +63,16 @@ def ask(
 ) -> None:
     """Answer questions about documents.
 
-    With no press, ratio or size, nothing is removed. --press fitted stays closest to the full cache, at the price of
-    a slow prefill, and --press auto also chooses the ratio.
+    With no press, ratio or size, nothing is removed. A ratio or a size alone gets the press that stays closest to
+    the full cache, at the price of a slow prefill. --press auto also chooses the ratio.
     """
     documents = some_documents(file, image)
     options = decoding_options(max_new_tokens, stop, temperature, seed, prompt_lookup_num_tokens)
     options |= {"answer_prefix": answer_prefix, "enable_thinking": enable_thinking or None}
     sizes = prefill_chunk_size, max_context_length
-    reading = reading_options(documents, press, ratio, budget, max_cache_bytes, bits, press_option, *sizes)
+    reading = reading_options(press, ratio, budget, max_cache_bytes, bits, press_option, *sizes)
     pipe = open_pipeline(model, device, dtype, attention, trust_remote_code)
+    documents = documents.taken_by(pipe, allow_other_weights)
     with StageBars() as progress:
         context = documents.context(pipe, reading | {"seed": seed, "progress": progress})
     extended = documents.saved and documents.text is not None
@@ -100,7 +100,7 @@ def ask(
         stderr.print(f"Answer{f' {number}' * (len(details) > 1)} stopped: {_ending(one)}.", soft_wrap=True)
     if max_cache_bytes is not None:
         stderr.print(f"The most that an answer held was {decimal(max(one['peak_cache_bytes'] for one in details))}.")
-    elif press is None and isinstance(context, str):
+    elif press is None and compression["kept_entries"] == compression["total_entries"] and isinstance(context, str):
         stderr.print(ADVICE, soft_wrap=True)
 
 
@@ -122,6 +122,7 @@ def compress(
     max_context_length: MaxContext = None,
     enable_thinking: Thinking = False,
     as_json: AsJson = False,
+    allow_other_weights: common.OtherWeights = False,
     device: common.Device = None,
     dtype: common.Dtype = None,
     attention: common.Attention = None,
@@ -130,7 +131,7 @@ def compress(
     """Compress documents once, and save them for `ask` and `chat`. Saved contexts are joined, or pressed again."""
     documents, sizes = some_documents(file, image), (prefill_chunk_size, max_context_length)
     file = [*(file or ()), *(image or ())]
-    options = reading_options(documents, press, ratio, budget, max_cache_bytes, bits, press_option, *sizes)
+    options = reading_options(press, ratio, budget, max_cache_bytes, bits, press_option, *sizes)
     if documents.text is None and len(documents.saved) == 1 and not options:
         raise ValueError(f"{file[0]} is a saved context, which is compressed already: give a press, a size or --bits")
     if output is None and (len(file) > 1 or documents.saved or str(file[0]) == "-"):
@@ -138,6 +139,7 @@ def compress(
     named = file[0].resolve() if file[0].is_dir() else file[0]
     check_output(output := output or named.with_name(named.name + SAVED))
     pipe = open_pipeline(model, device, dtype, attention, trust_remote_code)
+    documents = documents.taken_by(pipe, allow_other_weights)
     if pipe.engine.unsupported_reason:
         raise ValueError(f"this model's contexts cannot be saved: {pipe.engine.unsupported_reason}")
     with StageBars() as progress:
@@ -169,7 +171,6 @@ def decoding_options(
 
 
 def reading_options(
-    documents: Documents,
     press: str | None,
     ratio: float | None,
     budget: int | None,
@@ -188,9 +189,10 @@ def reading_options(
     options: dict[str, Any] = {name: check_int(name, size, 1) for name, size in sizes.items() if size is not None}
     options |= {} if max_cache_bytes is None else {"max_cache_bytes": max_cache_bytes}
     options |= {} if bits is None else {"bits": parse_bits(bits)}
-    remembered = any(one.recipe and one.recipe.press for one in documents.saved)
-    if press is not None or ratio is not None or pairs or (budget is not None and not remembered):
+    if press is not None:
         options["press"] = chosen
+    elif ratio is not None:
+        options["ratio"] = ratio
     return options
 
 
@@ -206,7 +208,7 @@ def _savings(compression: dict[str, Any]) -> str:
     return (
         f"Kept {kept:,} of {total:,} entries ({kept / total if total else 1:.0%}){how} "
         f"for {compression['context_tokens']:,} tokens: {decimal(held)} of {decimal(full)}, "
-        f"{decimal(max(0, full - held))} saved."
+        f"{decimal(abs(full - held))} {'saved' if held <= full else 'more than with no press'}."
     )
 
 

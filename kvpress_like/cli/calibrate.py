@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from . import common
-from .common import StageBars, open_pipeline, read_text, stderr
+from .common import StageBars, open_pipeline, stderr
+from .documents import read_text
 
 PRESS_HELP = (
     "qfilter, expected_attention_stats, kvzap_mlp, kvzap_linear, fastkvzip, duo_attention, duo_attention_on_the_fly, "
@@ -30,8 +31,7 @@ def calibrate(
     trust_remote_code: common.TrustRemoteCode = False,
 ) -> None:
     """Make what a learned press needs for a model, from any long text."""
-    if not (sample := read_text(text)).strip():
-        raise ValueError(f"{text} holds no text to calibrate on")
+    sample = read_text(text)
 
     from ..presses.learned import calibration
     from ..presses.learned.calibration.names import presses_named

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from . import answer, common
 from .common import StageBars, open_pipeline, stderr
-from .documents import check_output, image_part, read_documents
+from .documents import check_output, image_parts, read_documents
 
 HELP = (
     "/save FILE saves the chat, and /exit or Ctrl-D ends it. Ctrl-C stops an answer. /image FILE adds an image to "
@@ -39,6 +39,7 @@ def chat(
     prompt_lookup_num_tokens: answer.Lookup = 0,
     prefill_chunk_size: common.ChunkSize = None,
     enable_thinking: answer.Thinking = False,
+    allow_other_weights: common.OtherWeights = False,
     device: common.Device = None,
     dtype: common.Dtype = None,
     attention: common.Attention = None,
@@ -54,11 +55,10 @@ def chat(
     if system is not None and documents.saved:
         raise ValueError("--system cannot be added to a saved context, whose opening is compressed already")
     decoding = answer.decoding_options(max_new_tokens, stop, temperature, seed, prompt_lookup_num_tokens)
-    reading = answer.reading_options(
-        documents, press, ratio, budget, max_cache_bytes, bits, press_option, prefill_chunk_size
-    )
+    reading = answer.reading_options(press, ratio, budget, max_cache_bytes, bits, press_option, prefill_chunk_size)
     reading |= {"enable_thinking": enable_thinking or None, "seed": seed}
     pipe = open_pipeline(model, device, dtype, attention, trust_remote_code)
+    documents = documents.taken_by(pipe, allow_other_weights)
     with StageBars() as progress:
         start = documents.context(pipe, reading | {"progress": progress})
         if system is not None:
@@ -82,7 +82,7 @@ def chat(
                 conversation.context.save(path)
                 stderr.print(f"Saved to {path}", soft_wrap=True)
             elif command.lower() == "/image" and argument.strip():
-                images.append(image_part(_path(argument)))
+                images += image_parts(_path(argument))
             else:
                 stderr.print(HELP, soft_wrap=True)
         except KeyboardInterrupt:

@@ -1,16 +1,12 @@
 """Options and helpers that the commands share. Nothing heavy is imported until a command runs."""
 
-import io
 import json
-import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from ..defaults import DEFAULT_PRESS as DEFAULT_PRESS
 from ..defaults import DEFAULT_RATIO
 from ..namesakes import ours
 
@@ -28,11 +24,12 @@ Attention = Annotated[
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Let the model's repository run its own code.")
 ]
+OtherWeights = Annotated[
+    bool, typer.Option("--allow-other-weights", help="Use a saved context although other weights have made it.")
+]
 PressName = Annotated[
     str | None,
-    typer.Option(
-        "--press", help=f"A name from `kvpress-like presses`, or file.py:Class. With a ratio: {DEFAULT_PRESS}."
-    ),
+    typer.Option("--press", help="A name from `kvpress-like presses`, or file.py:Class. Default: the best known."),
 ]
 PressOptions = Annotated[
     list[str] | None, typer.Option("--press-option", help="An argument of the press, as NAME=VALUE. Repeatable.")
@@ -71,16 +68,6 @@ def say(kind: str, message: Any) -> None:
     stderr.print(f"{kind}: {' '.join(str(message).split())}", soft_wrap=True)
 
 
-def read_text(path: Path) -> str:
-    """A UTF-8 file, or standard input for "-"."""
-    try:
-        if str(path) == "-":
-            return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read()
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8") from None
-
-
 def press_options(pairs: list[str] | None) -> dict[str, Any]:
     """NAME=VALUE pairs, the values read as JSON where they are JSON (0.5, true, [1, 2]) and else as text."""
     options = {}
@@ -103,8 +90,8 @@ def choose_press(
     pairs: list[str] | None = None,
     max_cache_bytes: str | int | None = None,
 ) -> Any:
-    """A ratio or a budget alone takes the default press, and a press alone the default ratio."""
-    from ..checks import check_int, check_size
+    """The named press at its ratio, which is the default one if no size is given. With no name the pipeline chooses."""
+    from ..checks import check_int, check_number, check_size
     from ..compress.options import PrefillOptions, Variant, check_variant
     from ..presses.own import build_press
 
@@ -114,13 +101,17 @@ def choose_press(
         check_size("--max-cache-bytes", max_cache_bytes)
         if ratio is not None or budget is not None:
             raise ValueError(f"give --max-cache-bytes or --{'budget' if ratio is None else 'ratio'}, not both")
-    if name is None and ratio is None and budget is None and not pairs:
+    if name is None:
+        if pairs:
+            raise ValueError("--press-option needs --press, to say which press it is for")
+        check_number("--ratio (the fraction removed)", ratio or 0, 0, 1, "[)")
+        check_int("--budget", 1 if budget is None else budget, 1)
         return None
     options = press_options(pairs)
     if ratio is not None and "compression_ratio" in options:
         raise ValueError("give --ratio or --press-option compression_ratio, not both")
     ratio = options.pop("compression_ratio", ratio)
-    press = build_press(name or DEFAULT_PRESS, ratio, **options)
+    press = build_press(name, ratio, **options)
     if max_cache_bytes is not None:
         check_variant(Variant(press, None, max_cache_bytes), PrefillOptions())
     elif budget is not None:

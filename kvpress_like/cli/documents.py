@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,12 @@ class Documents:
     text: str | list[dict[str, Any]] | None
     """One text as it is, or several, each under its file's name. With images, the parts of a message."""
     saved: Sequence[Any]
+
+    def taken_by(self, pipe: Any, allow_other_weights: bool) -> "Documents":
+        """With the saved contexts as this model's own, if the user says so."""
+        return (
+            replace(self, saved=[pipe.engine.adopt(one, True) for one in self.saved]) if allow_other_weights else self
+        )
 
     def context(self, pipe: Any, options: Mapping[str, Any]) -> Any:
         """A text, or the saved contexts joined, with any text read onto them under these options."""
@@ -49,14 +55,6 @@ def read_documents(paths: Sequence[Path], images: Sequence[Path] = ()) -> Docume
     if not parts:
         return rest
     return Documents(parts if rest.text is None else [*parts, {"type": "text", "text": rest.text}], rest.saved)
-
-
-def image_part(file: Path) -> dict[str, Any]:
-    """The part of a message that shows this file, which is checked at once."""
-    from ..model.image_files import decode, fetch
-
-    decode(data := fetch(file, "the image"), str(file))
-    return {"type": "image", "image": data}
 
 
 def image_parts(file: Path) -> list[dict[str, Any]]:

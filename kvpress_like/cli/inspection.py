@@ -23,6 +23,7 @@ def inspect(
     seed: Seed = None,
     prefill_chunk_size: common.ChunkSize = None,
     max_context_length: MaxContext = None,
+    allow_other_weights: common.OtherWeights = False,
     device: common.Device = None,
     dtype: common.Dtype = None,
     attention: common.Attention = None,
@@ -33,12 +34,13 @@ def inspect(
     A saved context is shown as it is. Documents are first compressed, as by `compress`.
     """
     documents, sizes = some_documents(file, image), (prefill_chunk_size, max_context_length)
-    options = reading_options(documents, press, ratio, budget, max_cache_bytes, bits, press_option, *sizes)
+    options = reading_options(press, ratio, budget, max_cache_bytes, bits, press_option, *sizes)
 
     from ..evaluation.report.inspection import check_output, write_inspection
 
     check_output(output)
     pipe = common.open_pipeline(model, device, dtype, attention, trust_remote_code)
+    documents = documents.taken_by(pipe, allow_other_weights)
     with common.StageBars() as progress:
         context = documents.compressed(pipe, options, {"seed": seed, "progress": progress})
     if context.on_cache:

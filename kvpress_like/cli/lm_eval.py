@@ -40,10 +40,10 @@ def lm_eval(
 
     # lm-eval writes these into its results, so the press goes by its name.
     settings: dict[str, Any] = {"pretrained": model, "dtype": dtype, "attn_implementation": attention}
-    settings |= {"budget": budget, "max_cache_bytes": max_cache_bytes, "bits": bits}
+    settings |= {"ratio": ratio, "budget": budget, "max_cache_bytes": max_cache_bytes, "bits": bits}
     settings |= {"prefill_chunk_size": prefill_chunk_size, "max_length": max_length}
     if (chosen := common.choose_press(press, ratio, budget, press_option, max_cache_bytes)) is not None:
-        settings |= {"press": press or common.DEFAULT_PRESS, "press_options": common.press_options(press_option)}
+        settings |= {"press": press, "press_options": common.press_options(press_option)}
         settings["press_options"].pop("compression_ratio", None)
         settings["ratio"] = ours(chosen).target_ratio if ours(chosen).has_ratio else None
     model_args = {name: value for name, value in settings.items() if value is not None}

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from . import common
+from .documents import read_text
 
 EXTRA = ("fastapi", "uvicorn", "prometheus_client")
 KEY_VARIABLE = "KVPRESS_LIKE_API_KEY"
@@ -98,7 +99,8 @@ def serve(
     config = Config(
         names=tuple(served_model_name or [model]),
         press=chosen,
-        press_name="no_press" if chosen is None else _public_name(press or common.DEFAULT_PRESS),
+        press_name=_public_name(press) if press else "default" if ratio or budget or ceiling else "no_press",
+        ratio=None if press else ratio,
         budget=budget,
         max_cache_bytes=ceiling,
         bits=parse_bits(bits),
@@ -120,7 +122,7 @@ def serve(
         host=host,
     )
     config.open_folder()  # refuses a bad one before the model loads
-    template = None if chat_template is None else common.read_text(chat_template)
+    template = None if chat_template is None else read_text(chat_template)
     with bind(host, port) as listener:
         if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             common.stderr.print(f"Warning: without --api-key, anyone who can reach {host} can use this server.")
@@ -130,7 +132,7 @@ def serve(
             pipe.engine.refresh()
         server = Server(pipe.engine, config, listener)
         server.handle_signals()
-        how = f"with {config.press_name}" if ceiling is None else f"under a ceiling of {ceiling} bytes"
+        how = f"with the press {config.press_name}" if ceiling is None else f"under a ceiling of {ceiling} bytes"
         common.stderr.print(f"Serving {config.names[0]} {how} on {server.url}", soft_wrap=True)
         server.run()
 

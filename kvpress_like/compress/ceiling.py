@@ -11,7 +11,7 @@ from ..kv.context import CompressedContext
 from ..kv.quantized import SHORT, rounds
 from ..model.runner import Runner
 from ..press import Needs
-from .options import Variant
+from .options import PrefillOptions, Variant, final_budget
 
 LEAST_BUDGET = 8  # entries per head
 LEAST_TAIL, LONGEST_TAIL = 8, 1024  # tokens between two folds
@@ -95,6 +95,10 @@ class Ceiling:
             count = bisect_right(range(n_tokens + 1), free, key=lambda n: self._filled(pressed, n, extra)) - 1
         return max(1, count if most is None else min(count, most - max(room, most // 3)))
 
+    def break_even(self, n_tokens: int) -> int:
+        """The most entries per head with which a pressed context is no larger than an unpressed one."""
+        return max(1, n_tokens * self._stored(self.runner.pressed) // max(1, self.head_bytes(n_tokens)))
+
     def entries_for(self, n_more: int, context: CompressedContext) -> int:
         """The entries per head that this context must give up for a tail of `n_more` tokens more."""
         own = Ceiling(self.runner, replace(self.variant, bits=context.bits))
@@ -175,3 +179,19 @@ class Ceiling:
     def unpressed_bytes(self, n_tokens: int, room: int) -> int:
         tail = self._tail_bytes(room, pressed=False)
         return self.fixed_bytes(n_tokens, pressed=False) + self._filled(self.runner.pressed, n_tokens) + tail
+
+
+def sized(
+    runner: Runner, variant: Variant, options: PrefillOptions, n_tokens: int, budgeted: bool = False
+) -> tuple[Variant, PrefillOptions]:
+    """A ceiling as the budget and the chunks that it means for so many tokens. With `budgeted`, a ratio too."""
+    if variant.max_cache_bytes is not None:
+        ceiling = Ceiling(runner, variant).rounding(n_tokens, options.room)
+        options = replace(options, chunk_size=options.chunk_size or ceiling.chunk_size(n_tokens))
+        return Variant(variant.press, ceiling.budget(n_tokens, options.room), bits=ceiling.variant.bits), options
+    if budgeted and (budget := final_budget(variant, n_tokens + options.room)) is not None:
+        variant = replace(variant, budget=max(1, budget - options.room))
+    if "press" in variant.chosen:  # its notes on the entries must not outweigh those that it removes
+        most = Ceiling(runner, variant).break_even(n_tokens)
+        variant = replace(variant, budget=most) if most < (final_budget(variant, n_tokens) or 0) < n_tokens else variant
+    return variant, options

@@ -11,9 +11,10 @@ from ..model.prompts import ContextPrompt, Prompts
 from ..namesakes import ours
 from ..prefill import Prefill
 from ..press import Needs
-from .ceiling import Ceiling
+from .ceiling import Ceiling, sized
 from .contexts import holding
 from .options import PrefillOptions, Timing, Variant, check_variant, final_budget, snapshot
+from .peaks import peaks
 from .pressing import backend_for
 from .reading import read_chunk, read_in_chunks
 
@@ -50,14 +51,7 @@ class Compressor:
     def sized(
         self, variant: Variant, options: PrefillOptions, n_tokens: int, budgeted: bool = False
     ) -> tuple[Variant, PrefillOptions]:
-        """A ceiling as the budget and the chunks that it means for so many tokens. With `budgeted`, a ratio too."""
-        if variant.max_cache_bytes is not None:
-            ceiling = Ceiling(backend_for(self.backend, variant.press).runner, variant).rounding(n_tokens, options.room)
-            options = replace(options, chunk_size=options.chunk_size or ceiling.chunk_size(n_tokens))
-            return Variant(variant.press, ceiling.budget(n_tokens, options.room), bits=ceiling.variant.bits), options
-        if budgeted and (budget := final_budget(variant, n_tokens + options.room)) is not None:
-            return replace(variant, budget=max(1, budget - options.room)), options
-        return variant, options
+        return sized(backend_for(self.backend, variant.press).runner, variant, options, n_tokens, budgeted)
 
     def compress(
         self, prompt: ContextPrompt, variants: Sequence[Variant], options: PrefillOptions, clock: Clock
@@ -66,18 +60,17 @@ class Compressor:
         groups: dict[tuple[tuple[int, ...], int | None, bool, Needs], dict[int, Variant]] = {}
         for i, variant in enumerate(variants):
             press, ids = ours(variant.press).prepare(prompt.token_ids) if variant.press else (None, prompt.token_ids)
-            sized, own = self.sized(replace(variant, press=press), options, len(ids), bool(options.n_pinned))
+            fixed, own = self.sized(replace(variant, press=press), options, len(ids), bool(options.n_pinned))
             size = own.chunk_size if own.chunk_size is not None and own.chunk_size < len(ids) else None
             latents = backend_for(self.backend, press).runner.holds_latents
-            groups.setdefault((tuple(ids), size, latents, variant.needs & Needs.WINDOWS), {})[i] = sized
+            groups.setdefault((tuple(ids), size, latents, variant.needs & Needs.WINDOWS), {})[i] = fixed
         results = {}
         for (ids, size, *_), group in groups.items():
             read = replace(prompt, token_ids=ids), list(group.values()), replace(options, chunk_size=size)
             for i, (prefill, timing) in zip(group, self._read(*read, clock), strict=True):
-                results[i] = (
-                    context_of(prefill, prompt, self.identity, replace(variants[i], bits=group[i].bits)),
-                    timing,
-                )
+                bits = prefill.bits or group[i].bits  # a press that looks at all layers may have asked for more
+                context = context_of(prefill, prompt, self.identity, replace(variants[i], bits=bits))
+                results[i] = replace(context, peaks=peaks(prefill.runner, group[i], len(ids), len(ids), size)), timing
         return [results[i] for i in range(len(variants))]
 
     def _read(

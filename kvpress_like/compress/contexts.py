@@ -38,11 +38,13 @@ def holding(
             entries = runner.stored(i, entries.windowed(spec.window))
         stored[spec.index] = quantize(entries, fewer(context.bits, bits), (codes or context.layers).get(spec.index))
         full_lengths.append(length if spec.window is None else min(length, spec.window - 1))
+    latents = [spec.latent for spec in runner.info.specs if spec.latent]
     own: dict[str, Any] = {
         "token_ids": tuple(map(int, token_ids)),  # without the images that they may carry
         "layers": stored,
         "full_lengths": full_lengths,
         "shared_layers": [[spec.index, spec.source] for spec in runner.specs if spec.index not in stored],
+        "latent_size": sum(latents[0]) if latents and not runner.holds_latents else None,
         "next_position": max((entries.next_position for entries in stored.values()), default=length),
     }
     state = changes.get("state", context.state)

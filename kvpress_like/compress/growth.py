@@ -22,6 +22,7 @@ from .ceiling import CHUNK, Ceiling
 from .compressor import Compressor
 from .contexts import changed, entries_of, held_by, holding
 from .options import PrefillOptions, Variant, final_budget, snapshot
+from .peaks import peaks
 from .pressing import after_prefill, backend_for, mean_length, n_queries
 from .reading import read_again, read_in_chunks
 
@@ -94,7 +95,8 @@ class Growth:
                 prefill is not opened
                 or (sized.bits if over else fewer(context.bits, self.variant.bits)) != context.bits
             ):
-                context = self._closed(context, prefill, sized.bits)
+                most = peaks(self.runner, sized, total, len(ids), options.chunk_size)
+                context = replace(self._closed(context, prefill, sized.bits), peaks=most)
         return self.within(context, room, n_prompt)
 
     def after_turn(self, before: CompressedContext, grown: CompressedContext) -> CompressedContext:

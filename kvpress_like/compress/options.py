@@ -28,7 +28,7 @@ class Variant:
     bits: Any = None
     """The width in which entries are stored: 2 to 8 or 16, or a pair for keys and values. None is the model's dtype."""
     chosen: tuple[str, ...] = field(default=(), kw_only=True, repr=False)
-    """Filled in by the pipeline: which of "press" and "bits" are left to the rule for `max_cache_bytes`."""
+    """Filled in by the pipeline: which of "press" and "bits" the user has left to it."""
 
     def __post_init__(self) -> None:
         self.bits = parse_bits(self.bits)

@@ -3,6 +3,7 @@
 import enum
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -118,8 +119,15 @@ class Scheduler:
         if request.finish is not None and request.error is None and not request.cancelled:
             [[(_, request.error)]] = self.batcher.run(self._finish, [request], repeatable=False)
         self.batch.release(request.row and request.row.cache)
-        if request.error is not None and not self.batcher.isolate:
-            raise request.error
+        if request.error is None:
+            return
+        # The error's frames hold the request, so that only a garbage collection would free its context.
+        traceback.clear_frames(request.error.__traceback__)
+        if not self.batcher.isolate:
+            try:
+                raise request.error
+            finally:
+                request.error = None
 
     def _next(self) -> Request | None:
         """In order of arrival."""

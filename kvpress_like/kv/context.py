@@ -49,6 +49,10 @@ class CompressedContext:
     """On a hybrid model, the convolution and recurrent state of the layers that are not attention."""
     shared_layers: Sequence[Sequence[int]] = ()
     """Pairs of layer numbers: one that has no entries of its own, and the one whose entries it reads."""
+    latent_size: int | None = None
+    """If its entries are expanded from latents, the numbers that a token has in a layer of the model's own cache."""
+    peaks: Mapping[str, int] = field(default_factory=dict)
+    """About the most bytes that its latest prefill and its press took, beside the weights."""
 
     on_cache: ClassVar[bool] = False
     """Whether its entries are in a Transformers `Cache`."""
@@ -98,6 +102,8 @@ class CompressedContext:
         """The `compression` of a result."""
         full = [(n * len(e.lengths), e) for n, e in zip(self.full_lengths, self.layers.values(), strict=True)]
         full_bytes = sum(n * (e.keys.shape[1] + e.values.shape[1]) * e.keys.dtype.itemsize for n, e in full)
+        if self.latent_size is not None:
+            full_bytes = sum(n // len(e.lengths) * self.latent_size * e.keys.dtype.itemsize for n, e in full)
         total, bits = sum(count for count, _ in full), self.bits and list(self.bits)
         choices: dict[str, Any] = {} if bits is None else {"bits": bits}
         if self.recipe is not None and self.recipe.chosen and (bits or self.n_entries < total):
@@ -115,6 +121,7 @@ class CompressedContext:
             "total_entries": total,
             "cache_bytes": self.nbytes,
             "full_bytes": full_bytes + state_bytes(self.state),
+            **self.peaks,
         }
 
     @property

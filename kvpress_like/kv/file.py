@@ -31,6 +31,8 @@ PLAIN_FIELDS = (
     "report",
     "template",
     "shared_layers",
+    "latent_size",
+    "peaks",
 )
 PARTS = ("keys", "values", "positions", "bias")
 CODE_PARTS = ("data", "scales", "anchors")

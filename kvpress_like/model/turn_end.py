@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from .codec import added_tokens
+from .reasoning import ANALYSIS, MESSAGE_END, REASONING
 from .template import Template
 
 ASKED, SAID = "Xasked3f9d", "Xsaid3f9d"
@@ -16,6 +17,8 @@ def turn_ends(template: Template) -> set[int]:
             chat = [{"role": "user", "content": ASKED}, {"role": "assistant", "content": SAID}]
             before, _, after = template.render(chat, False).partition(SAID)
             found = [i for i, token in tokens.items() if after.lstrip().startswith(token.content)]
+            if before.endswith(REASONING[ANALYSIS]):  # for gpt-oss, the end of a message also ends the reasoning
+                found = [i for i in found if not MESSAGE_END.startswith(tokens[i].content)]
             if found:
                 end = max(found, key=lambda i: len(tokens[i].content))
                 # One that opens the reply may also stand inside it, between its parts.

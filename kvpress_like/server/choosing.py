@@ -1,14 +1,14 @@
 """The press that a request gets. It can give a registry name, a size and bits, and nothing else."""
 
-from dataclasses import replace
 from typing import Any
 
 from ..checks import check_size
 from ..compress.options import Variant
-from ..defaults import DEFAULT_PRESS, DEFAULT_RATIO
+from ..defaults import DEFAULT_RATIO
 from ..kv.bits import parse_bits
 from ..namesakes import ours
 from ..press import BasePress
+from ..presses.identity import press_identity
 from ..presses.registry import canonical_name, make_press
 from ..variants import chosen_variant
 from .config import Config
@@ -29,32 +29,30 @@ def choose(
     if (most := config.max_cache_bytes) and ((ratio, budget) != (None, None) or (size or 0) > most):
         raise ValueError(f"this server has a ceiling of {most} bytes: give a lower max_cache_bytes, or no size")
     bits = parse_bits(bits) or config.bits
-    sized = (ratio, budget, size) != (None, None, None)
-    if name is None and config.press is None and size is not None:
-        variant = chosen_variant({"max_cache_bytes": size, "bits": bits})
-        return variant, repr(variant)
-    if name is None:
-        name = DEFAULT_PRESS if sized and config.press is None else config.press_name
-    name = name if name == config.press_name else canonical_name(name)  # so a client can name no file or module
-    if name == config.press_name and not sized:
-        variant = config.variant
-    elif name == config.press_name and config.press is not None:
-        variant = Variant(ours(config.press).with_ratio(ratio or 0.0), budget, size)
+    sizes = {"ratio": ratio, "budget": budget, "max_cache_bytes": size}
+    sized = any(one is not None for one in sizes.values())
+    if name in (None, config.press_name):
+        press = config.press
     else:
-        press = make_press(name, ratio)
-        if press is not None and ratio is None and ours(press).has_ratio:
-            press = ours(press).with_ratio(0.0 if sized else ours(press).target_ratio or DEFAULT_RATIO)
-        variant = Variant(press, budget, size)
-        if variant.press is not None and _needs_setup(variant.press):
-            raise ValueError(
-                f"{name} loads files or changes the model, so it needs a server started with --press {name}"
-            )
-    # Without `has_ratio`, a press's compression_ratio may be what its latest run measured.
-    chosen = (
-        getattr(variant.press, "compression_ratio", None) if variant.press and ours(variant.press).has_ratio else None
-    )
-    described = config.press_description if name == config.press_name else name
-    return replace(variant, bits=bits), repr((described, chosen, variant.budget, size, bits))
+        name = canonical_name(name)  # so a client can name no file or module
+        press = config.press if name == config.press_name else _named(name, ratio)
+        if press is None and (ratio or (budget, size) != (None, None)):
+            raise ValueError("no_press takes no ratio, budget or max_cache_bytes")
+    if not sized and press is config.press and name in (None, config.press_name):
+        sizes = {"ratio": config.ratio, "budget": config.budget}
+    elif sized and press is not None and (press is config.press or ours(press).has_ratio):
+        press = ours(press).with_ratio(0.0)
+    variant = chosen_variant({"press": press, "bits": bits, **sizes})
+    return variant, repr((press_identity(variant.press), variant.budget, size, bits, variant.chosen))
+
+
+def _named(name: str, ratio: float | None) -> BasePress | None:
+    press = make_press(name, ratio)
+    if press is None:
+        return None
+    if _needs_setup(press):
+        raise ValueError(f"{name} loads files or changes the model, so it needs a server started with --press {name}")
+    return ours(press).with_ratio(ours(press).target_ratio or DEFAULT_RATIO) if ours(press).has_ratio else press
 
 
 def _needs_setup(press: BasePress) -> bool:

@@ -18,6 +18,8 @@ class Config:
     """What requests may call the model. Responses give the first."""
     press: BasePress | None = None
     press_name: str = "no_press"
+    ratio: float | None = None
+    """Only without a press, which otherwise has it."""
     budget: int | None = None
     max_cache_bytes: int | None = None
     bits: Bits | None = None

@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 
 from ..backends.tails import SMALLEST
-from ..compress.ceiling import Ceiling
-from ..compress.options import Variant, final_budget
+from ..compress.ceiling import Ceiling, sized
+from ..compress.options import PrefillOptions, Variant, final_budget
+from ..compress.peaks import peaks
 from ..generate.batch import ROW_TOKENS
 from ..generate.forcing import MOST_LOGITS
 from ..kv.context import CompressedContext
+from ..model.activations import activation_bytes
 from ..model.runner import Runner
 
-FLOAT = 4  # a CPU computes in float32, whatever the model's dtype
-ACTIVATIONS = 16  # vectors of the hidden size that a layer holds for each token that it reads
+FLOAT = 4  # bytes of a logit
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,9 @@ class Footprint:
 
     def reading(self, n_tokens: int, n_base: int = 0, base_bytes: int = 0) -> int:
         """The new context, and what the prefill and the press hold beside it and the base."""
-        variant, size = self.variant, self.chunk_size
-        if variant.max_cache_bytes is not None:
-            size = size or Ceiling(self.runner, variant).chunk_size(n_tokens)
-        n_read = min(n_tokens - n_base, size or n_tokens)
-        made = self.context(n_tokens, n_base, base_bytes)
-        unpressed = self._entries(n_read) + (base_bytes if n_base + n_read == n_tokens else max(made, base_bytes))
-        # One layer is held twice while it is read and pressed, but all are for a press that waits for the last.
-        held = 2 * unpressed // (len(self.runner.holding) if variant.layerwise else 1)
-        return made + held + self._activations(n_read)
+        variant, options = sized(self.runner, self.variant, PrefillOptions(self.chunk_size), n_tokens)
+        most = max(peaks(self.runner, variant, n_tokens, n_tokens - n_base, options.chunk_size).values())
+        return max(most, self.context(n_tokens, n_base, base_bytes))
 
     def row(self, n_question: int, n_logits: int, n_new: int) -> int:
         """An answer's own entries in its next step, with those of the smaller tail that it moves from."""
@@ -48,7 +43,7 @@ class Footprint:
         if self.variant.max_cache_bytes is not None:
             tail = min(tail, Ceiling(self.runner, self.variant).max_bytes)
         n_read = n_logits if n_new else min(n_question, ROW_TOKENS)
-        step = self._activations(n_read) + 3 * n_logits * self.runner.config.vocab_size * FLOAT
+        step = activation_bytes(self.runner, n_read) + 3 * n_logits * self.runner.config.vocab_size * FLOAT
         return tail * 3 // 2 + 2 * self.runner.state_bytes + step
 
     def folding(self, n_context: int, n_more: int) -> int:
@@ -72,6 +67,3 @@ class Footprint:
             min(n_tokens, s.window or n_tokens) * s.n_heads * (s.key_size + s.value_size) * s.dtype.itemsize
             for s in specs
         )
-
-    def _activations(self, n_tokens: int) -> int:
-        return n_tokens * ACTIVATIONS * self.runner.config.hidden_size * FLOAT

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from ..compress.options import PrefillOptions, Variant
 from ..presses.registry import canonical_name
+from ..variants import EVICTING
 from .config import Config
 from .fields import Compression
 from .store import Key, Store, digest
@@ -41,7 +43,9 @@ class Inheritance:
             not type(p).__module__.startswith("kvpress_like.") or p.overrides("post_init_from_model") for p in presses
         ):
             return
-        yield repr(variant)
+        if variant.chosen and variant.max_cache_bytes is None:
+            return  # a ratio or a budget alone meant another press
+        yield repr(replace(variant, press=EVICTING) if variant.chosen else variant)
         if request.press not in (None, config.press_name) and canonical_name(request.press) != config.press_name:
             described = canonical_name(request.press)
         elif type(variant.press) is type(config.press):

@@ -15,6 +15,7 @@ from ..kv.context import CompressedContext
 from ..pausing import pause
 from ..press import Needs
 from ..source import parse_source
+from ..variants import for_growth, for_ids, for_text
 from .choosing import choose
 from .config import Config
 from .errors import ApiError, logger, refused, too_long
@@ -74,7 +75,7 @@ class RequestPlanner:
             else:
                 tokens = prompter.completion(prompt)
                 self._warn_if_templated(prompt, request)
-            recall = self._recall(request, tokens, variant, choice, named, base)
+            recall = self._recall(request, tokens, self._suited(variant, tokens, base), choice, named, base)
             options = self._options(request, decoding, recall, base, len(tokens.ids) - len(recall.ids))
             plan = self._echoing(self._plan(request, tokens, recall, form, options), request, prompt, tokens, recall)
             seeds = [None if options.seed is None else options.seed + i for i in range(request.n_answers)]
@@ -86,10 +87,10 @@ class RequestPlanner:
         self.named.check_free(request.name)
         variant, _ = self._variant(request)
         flags = {name: getattr(request, name) for name in ("enable_thinking", "allow_special_tokens")}
-        flags |= {"press": None} if variant.chosen else {}  # it is chosen again, now that the text is known
         given = vars(variant) | flags | {"prefill_chunk_size": self.reading.chunk_size, "seed": self.reading.seed}
         text = request.text or [message.for_template() for message in request.messages or ()]
         source = parse_source(self.engine, text, given | {"progress": self.reading.progress})
+        source = replace(source, variant=for_ids(self.engine.runner, variant, source.prompt.token_ids))
         n_tokens = len(source.prompt.token_ids)
         self.engine.check(variant, source.reading, n_tokens)
         demand = Demand(partial(Need, self._footprint(source.variant).reading(n_tokens)))
@@ -106,6 +107,14 @@ class RequestPlanner:
         except ValueError as error:
             raise refused("press", f"is invalid: {error}") from None
         return variant, choice
+
+    def _suited(self, variant: Variant, tokens: Tokenized, base: CompressedContext | None) -> Variant:
+        """As in `pipe.chat`, a conversation's opening decides the default press, so that all its turns agree."""
+        runner, ids = self.engine.runner, tokens.ids
+        if base is not None:
+            return for_growth(runner, variant, base, ids[base.n_tokens :])
+        n_opening = tokens.n_document or tokens.n_context
+        return for_text(runner, variant, n_opening, bool(runner.after_images(ids)), len(ids) - n_opening)
 
     def _on_cache(self, variant: Variant) -> bool:
         return bool(on_cache.reason(self.engine.runner, variant, self.reading))

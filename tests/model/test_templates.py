@@ -209,3 +209,16 @@ def test_mistral_common(name):
     assert "".join(tokenizer.decode(found).replace("▁", " ").split()).endswith("[/INST]</s>[INST]Who?[/INST]")
     ids = tokenizer.encode("It is Ada 😀\nof old", add_special_tokens=False)
     assert pipe("Notes.", answer_prefix="It", **saying(ids[1:]))["answer"] == " is Ada 😀\nof old"
+
+
+def test_an_sdks_messages_can_be_given_to_the_pipeline(tmp_path):
+    pipe = pipeline_for("{% for m in messages %}{{ m.content }}{{ m.tool_calls or '' }}<|end|>{% endfor %}")
+    call = {"id": "1", "type": "function", "function": {"name": "find", "arguments": {"a": 1}}}
+    sent = call | {"index": 0, "function": {"name": "find", "arguments": '{"a": 1}', "parsed_arguments": {"a": 1}}}
+    dumped = {"role": "assistant", "content": None, "tool_calls": [sent], "audio": None, "parsed": None}
+    plain, rest = {"role": "assistant", "content": "", "tool_calls": [call]}, [{"role": "tool", "content": "Ada"}]
+    expected = written(pipe.tokenizer, [*chat("Hi"), plain, *rest, *chat("Who?")])
+    pipe.compress([*chat("Hi"), dumped, *rest]).save(tmp_path / "chat")
+    assert read(pipe, [*chat("Hi"), dumped, *rest, *chat("Who?")]) == expected
+    with pytest.raises(ValueError, match="message 0 has 'contnet'"):
+        pipe([{"role": "user", "contnet": "Hi"}])
