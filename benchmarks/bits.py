@@ -21,9 +21,9 @@ from fitted import held_out
 
 import kvpress_like as kv
 from kvpress_like.evaluation import score
+from kvpress_like.frontend.loading import load_pipeline
 from kvpress_like.kv.bits import parse_bits
 from kvpress_like.kv.codes import overhead, row_bytes
-from kvpress_like.loading import load_pipeline
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VARIANTS = "bits:8 bits:6,4 bits:4 kvzip:6,4@10 kvzip:4@25 kvzip:4@50 fitted:6,4@10 fitted:4@25 fitted:4@50"

@@ -18,7 +18,7 @@ import typer
 import kvpress_like as kv
 from kvpress_like.evaluation.sources.chats import FACTS
 from kvpress_like.evaluation.sources.files import read_samples
-from kvpress_like.loading import load_pipeline
+from kvpress_like.frontend.loading import load_pipeline
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Presses = Annotated[list[str], typer.Option("--press", help="A press's name, or `default` for none given.")]

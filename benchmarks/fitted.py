@@ -21,7 +21,7 @@ import typer
 from kvpress_like.evaluation import evaluate
 from kvpress_like.evaluation.sources.files import read_samples
 from kvpress_like.evaluation.sources.sample import Sample
-from kvpress_like.loading import load_pipeline
+from kvpress_like.frontend.loading import load_pipeline
 from kvpress_like.presses.registry import make_press
 
 HELD_OUT = ("black death", "jacksonville", "pharmac", "victoria")  # the articles that played no part in tuning

@@ -17,7 +17,7 @@ import typer
 import kvpress_like as kv
 from kvpress_like.evaluation.sources.files import read_samples
 from kvpress_like.evaluation.store import write_atomically
-from kvpress_like.loading import load_pipeline
+from kvpress_like.frontend.loading import load_pipeline
 from kvpress_like.prefill import Prefill
 from kvpress_like.presses.fitting.probing import answer_probes, divergences
 

@@ -20,7 +20,7 @@ import typer
 from PIL import Image, ImageDraw, ImageFont
 
 import kvpress_like as kv
-from kvpress_like.loading import load_pipeline
+from kvpress_like.frontend.loading import load_pipeline
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PRESSES, RATIOS = "adakv_snapkv,expected_attention,kvzip", (0.5, 0.75, 0.9)

@@ -24,7 +24,7 @@ from kvpress_like.bench.models import SHAPES, random_model, word_tokenizer
 from kvpress_like.bench.remote import describe, find_python, peer_process
 from kvpress_like.bench.text import Document
 from kvpress_like.evaluation import evaluate
-from kvpress_like.loading import load_pipeline
+from kvpress_like.frontend.loading import load_pipeline
 from kvpress_like.presses.registry import make_press
 
 PRESSES = ["random", "knorm", "keydiff", "streaming_llm", "snapkv", "tova", "adakv_snapkv", "expected_attention"]

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from kvpress_like.checks import check_size
 from kvpress_like.kv.bits import parse_bits
+from kvpress_like.support.checks import check_size
 
 from .parsing import parse_yaml
 

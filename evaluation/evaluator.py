@@ -17,13 +17,13 @@ import psutil
 import torch
 
 from kvpress_like.compress.options import PrefillOptions, Timing, Variant
-from kvpress_like.generate.oom_batching import Batcher, free_bytes
+from kvpress_like.config import for_text
+from kvpress_like.engine.oom_batching import Batcher, free_bytes
+from kvpress_like.frontend.loading import load_pipeline
+from kvpress_like.frontend.source import capacity, parse_source, with_system_pinned
+from kvpress_like.inputs.prompts import ContextPrompt
 from kvpress_like.internals.transformers import commit_hash
 from kvpress_like.kv.context import CompressedContext
-from kvpress_like.loading import load_pipeline
-from kvpress_like.model.prompts import ContextPrompt
-from kvpress_like.source import capacity, parse_source, with_system_pinned
-from kvpress_like.variants import for_text
 
 from .config import EvalConfig
 from .jobs import SIZE_FIELDS, Job

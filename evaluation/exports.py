@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from kvpress_like.files import check_replaceable
+from kvpress_like.support.files import check_replaceable
 
 from .config import EvalConfig, read_yaml
 from .kvpress_flags import folder_name, to_kvpress

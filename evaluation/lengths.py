@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvpress_like.model.rope import position_limit
+from kvpress_like.model.layers.rope import position_limit
 from kvpress_like.press import Needs
 
 from .config import EvalConfig

@@ -13,20 +13,20 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from kvpress_like.answers import Answers
-from kvpress_like.checks import check_int, check_type
 from kvpress_like.compress.options import PrefillOptions, check_variant
-from kvpress_like.engine import DEFAULT_ROWS
-from kvpress_like.generate.cache import RowCeiling
-from kvpress_like.generate.options import SAMPLING, Options
-from kvpress_like.loading import load_pipeline
-from kvpress_like.model.codec import added_tokens
-from kvpress_like.model.prompts import ContextPrompt
+from kvpress_like.config import chosen_variant, for_text
+from kvpress_like.engine.cache import SequenceCeiling
+from kvpress_like.engine.engine import DEFAULT_ROWS
+from kvpress_like.engine.params import SAMPLING, SamplingParams
+from kvpress_like.frontend.answers import Answers
+from kvpress_like.frontend.loading import load_pipeline
+from kvpress_like.frontend.request import Inquiry, plan_inquiry
+from kvpress_like.frontend.scoring import score_ids
+from kvpress_like.frontend.source import Source
+from kvpress_like.inputs.prompts import ContextPrompt
+from kvpress_like.inputs.tokens import added_tokens
 from kvpress_like.press import Needs
-from kvpress_like.request import Inquiry, plan_inquiry
-from kvpress_like.scoring import score_ids
-from kvpress_like.source import Source
-from kvpress_like.variants import chosen_variant, for_text
+from kvpress_like.support.checks import check_int, check_type
 
 from ..presses.identity import press_identity
 from ..presses.own import build_press
@@ -141,10 +141,10 @@ class KVPressLM(TemplateLM):
             add_special_tokens = not string.startswith(self.tokenizer.decode([self.prefix_token_id]))
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
 
-    def _inquiry(self, context: Ids, options: Options) -> Inquiry:
+    def _inquiry(self, context: Ids, options: SamplingParams) -> Inquiry:
         variant = for_text(self.engine.runner, self.variant, len(context), n_more=options.max_new_tokens)
         source = Source(ContextPrompt(context[:-1], ""), variant, self.reading)
-        ceiling = RowCeiling(self.engine.growth(variant, self.reading)) if variant.max_cache_bytes else None
+        ceiling = SequenceCeiling(self.engine.growth(variant, self.reading)) if variant.max_cache_bytes else None
         return plan_inquiry(self.engine, source, [([context[-1]], options)], True, ceiling)
 
     def _score(self, context: Ids, continuations: Sequence[Ids]) -> list[tuple[float, bool]]:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from kvpress_like.compress.options import PrefillOptions, Variant
-from kvpress_like.generate.cache import RowCeiling
-from kvpress_like.generate.scheduler import Request
-from kvpress_like.generate.text import AnswerText
+from kvpress_like.engine.cache import SequenceCeiling
+from kvpress_like.engine.scheduler import Request
+from kvpress_like.engine.text import AnswerText
+from kvpress_like.frontend.scoring import score_ids
 from kvpress_like.kv.context import CompressedContext
-from kvpress_like.scoring import score_ids
 
 from . import stopping
 from .config import EvalConfig
@@ -130,9 +130,9 @@ class Measures:
         n_read = len(row.prompt) + len(row.token_ids) - 1
         return {"full_final_bytes": row.record["full_bytes"] + n_read * self.pipe.engine.runner.token_bytes}
 
-    def _ceiling(self, row: Row) -> RowCeiling | None:
+    def _ceiling(self, row: Row) -> SequenceCeiling | None:
         options = PrefillOptions(seed=self.config.seed)
-        return RowCeiling(self.pipe.engine.growth(row.variant, options)) if row.variant.max_cache_bytes else None
+        return SequenceCeiling(self.pipe.engine.growth(row.variant, options)) if row.variant.max_cache_bytes else None
 
     def decode_unstopped(self, rows: Sequence[Row]) -> list[Record]:
         engine, budgets = self.pipe.engine, [row.question.sample.max_new_tokens for row in rows]

@@ -10,16 +10,7 @@ from filelock import FileLock, Timeout
 
 from .config import SELECTION, SWEEP
 from .sources import Sample, data_hash, sample_hashes, text_hash
-from .store import (
-    MANIFEST,
-    RECORDS,
-    Store,
-    read_lines,
-    read_manifest,
-    update_records,
-    variant_key,
-    write_manifest,
-)
+from .store import MANIFEST, RECORDS, Store, read_lines, read_manifest, update_records, variant_key, write_manifest
 
 Manifest = Mapping[str, Any]
 ADDED_LATER = {"model_digest", "model_identity"}  # parts of a run's identity that older folders lack

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from kvpress_like.compress.ceiling import Ceiling
 from kvpress_like.compress.options import Variant
-from kvpress_like.engine import Engine
+from kvpress_like.engine.engine import Engine
 
 WIDTHS = (None, (16, 16), (8, 8), (8, 6), (6, 6), (6, 4), (5, 4), (4, 4), (4, 3), (3, 3), (3, 2), (2, 2))
 """Quantization alone takes the first of these that fits, or else the last. Keys need more bits than values."""

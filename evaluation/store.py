@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvpress_like.files import check_replaceable, replacing
+from kvpress_like.support.files import check_replaceable, replacing
 
 from .metrics import FILE_METRICS_VERSION, pick, score_all
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from kvpress_like.compress.options import PrefillOptions, Variant, check_variant
-from kvpress_like.defaults import DEFAULT_RATIO
-from kvpress_like.namesakes import ours
+from kvpress_like.config import FITTING
 from kvpress_like.press import BasePress
-from kvpress_like.variants import FITTING
+from kvpress_like.support.defaults import DEFAULT_RATIO
+from kvpress_like.support.namesakes import ours
 
 from ..presses.own import build_press, is_own, resolve
 from .config import SIZES, EvalConfig, PressSpec

@@ -6,21 +6,21 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .answers import Answers, Stream
 from .compress.contexts import n_shared
 from .compress.growth import Growth
 from .compress.options import Variant, snapshot
-from .engine import Engine
-from .generate import options as decoding
-from .generate.batch import Batch
-from .generate.cache import RowCeiling
-from .generate.row import Row
+from .config import merged
+from .engine import params as decoding
+from .engine.batch import Batch
+from .engine.cache import SequenceCeiling
+from .engine.engine import Engine
+from .engine.sequence import SequenceState
+from .frontend.answers import Answers, Stream
+from .frontend.request import CONTEXT, check_names, parse_rows, plan_inquiry
+from .frontend.source import OTHER_WEIGHTS, Source, flag, parse_growth, parse_reading, parse_source, with_system_pinned
+from .inputs.content import Content, parse_content, with_text
+from .inputs.reasoning import REASONING
 from .kv.context import CompressedContext
-from .model.content import Content, parse_content, with_text
-from .model.reasoning import REASONING
-from .request import CONTEXT, check_names, parse_rows, plan_inquiry
-from .source import OTHER_WEIGHTS, Source, flag, parse_growth, parse_reading, parse_source, with_system_pinned
-from .variants import merged
 
 TURN = decoding.NAMES | {"answer_prefix", "enable_thinking", "allow_special_tokens", "progress", OTHER_WEIGHTS}
 
@@ -77,7 +77,7 @@ class Chat:
         rows, _ = parse_rows(engine, context if shown is None else shown.prompt, given, options)
         context = context if shown is None else shown.make(engine)
         turn = _Turn(engine, growth, context, question, given)
-        ceiling = None if growth.ceiling is None else RowCeiling(growth, whole_turn=True)
+        ceiling = None if growth.ceiling is None else SequenceCeiling(growth, whole_turn=True)
         inquiry = plan_inquiry(engine, context, rows, True, ceiling, turn.margin)
 
         def commit() -> None:
@@ -133,7 +133,7 @@ class _Turn:
         """About how many tokens the template writes after an answer."""
         return len(self.engine.prompts.encode(self.after.closing)) + 2
 
-    def finish(self, row: Row, batch: Batch) -> None:
+    def finish(self, row: SequenceState, batch: Batch) -> None:
         prompts, before, allowed = self.engine.prompts, self.after, flag(self.given, "allow_special_tokens")
         history, document = before.template.get("messages", []), prompts.open_text(before)
         reply = (self.given.get("answer_prefix") or "") + _reply(row)
@@ -155,7 +155,7 @@ class _Turn:
         self.after = replace(after, template={**prompt.template, "open_at": after.n_tokens})
         row.cache.weighs(after.nbytes)
 
-    def _as_spoken(self, row: Row, ids: Sequence[int]) -> Sequence[int]:
+    def _as_spoken(self, row: SequenceState, ids: Sequence[int]) -> Sequence[int]:
         """The ids of the turn as the template writes it, but the model's own where they spell the same text."""
         decode, text = self.engine.prompts.decode, self.engine.prompts.decode(ids)
         asked = decode(row.prompt)
@@ -168,7 +168,7 @@ class _Turn:
         )
 
 
-def _reply(row: Row) -> str:
+def _reply(row: SequenceState) -> str:
     """A template finds the reasoning by its marker. Where the answer does not show one, it gets the rest alone."""
     text, (reasoning, final) = row.answer.text, row.answer.split()
     return final if reasoning and not any(marker in text for marker in REASONING.values()) else text

@@ -14,9 +14,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .backends.reference.partial import BLOCK_ELEMENTS
 from .kv.entries import PLACE, Entries, owned
-from .memo import Memo
 from .model.runner import LayerInfo
-from .transfer import sent
+from .support.memo import Memo
+from .support.transfer import sent
 
 LATENT = "latent"  # the mark that says which of a layer's `latents` an entry was made from
 

@@ -9,23 +9,23 @@ from typing import Any
 from transformers import AutoModelForCausalLM, Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from . import request
-from .answers import Answers, Stream
 from .backends.base import BackendStatus
 from .chat import Chat
-from .checks import check_int, check_type
 from .compress.options import PrefillOptions, Timing, Variant
-from .engine import DEFAULT_ROWS, Engine
-from .generate.options import NAMES
+from .config import chosen_variant, for_ids, merged
+from .engine.engine import DEFAULT_ROWS, Engine
+from .engine.params import NAMES
+from .frontend import request
+from .frontend.answers import Answers, Stream
+from .frontend.request import Inquiry, check_names, parse_job
+from .frontend.scoring import score
+from .frontend.source import OTHER_WEIGHTS, Source, flag, is_chat, parse_growth, parse_source
+from .inputs.prompts import Messages
 from .kv.context import CompressedContext
-from .model.processor import open_processor
-from .model.prompts import Messages
-from .namesakes import ours
+from .model.vision.processor import open_processor
 from .registration import TASK
-from .request import Inquiry, check_names, parse_job
-from .scoring import score
-from .source import OTHER_WEIGHTS, Source, flag, is_chat, parse_growth, parse_source
-from .variants import chosen_variant, for_ids, merged
+from .support.checks import check_int, check_type
+from .support.namesakes import ours
 
 
 class KVPressTextGenerationPipeline(Pipeline):

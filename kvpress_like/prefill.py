@@ -13,18 +13,18 @@ from torch import Tensor
 from . import backends
 from .backends.base import Backend
 from .backends.reference.two_way import attend_both_ways
+from .inputs.prompts import Prompts
 from .internals.transformers import attention_name
 from .kv.bits import Bits
 from .kv.entries import Entries
 from .kv.quantized import StoredEntries
 from .kv.state import State
 from .layer import Layer, Tokens
-from .memo import Memo
 from .model.attention import Call
-from .model.latent import ABSORBED_TOKENS
-from .model.prompts import Prompts
+from .model.layers.latent import ABSORBED_TOKENS
 from .model.runner import Runner
-from .pausing import pause
+from .support.memo import Memo
+from .support.pausing import pause
 
 Progress = Callable[[str, int, int], None]
 """Told the stage ("prefill", "replay", ...), the work done and the work in all."""

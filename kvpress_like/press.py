@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from .checks import check_number, check_type
 from .layer import Layer
 from .model.runner import Runner
-from .namesakes import declares, keep_apart, ours, theirs
 from .prefill import Prefill
 from .ratio import n_kept
 from .selection import best
+from .support.checks import check_number, check_type
+from .support.namesakes import declares, keep_apart, ours, theirs
 
 
 class Needs(enum.Flag):

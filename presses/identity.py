@@ -20,8 +20,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvpress_like.namesakes import DOCUMENTED, KVPRESS_ENTRY_POINTS, PACKAGE, is_users, ours, theirs
 from kvpress_like.press import BasePress
+from kvpress_like.support.namesakes import DOCUMENTED, KVPRESS_ENTRY_POINTS, PACKAGE, is_users, ours, theirs
 
 from .learned.base import Learned
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvpress_like.checks import check_type
 from kvpress_like.layer import Layer
-from kvpress_like.namesakes import ours, theirs
 from kvpress_like.press import BasePress, Needs, ScorerPress, WrapperPress
 from kvpress_like.ratio import ExactRatio
+from kvpress_like.support.checks import check_type
+from kvpress_like.support.namesakes import ours, theirs
 
 HABITS = {
     Needs.CONTEXT: "it ranks all layers at once, after the prefill",

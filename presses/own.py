@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kvpress_like.namesakes import ours
 from kvpress_like.press import BasePress
+from kvpress_like.support.namesakes import ours
 
 from .registry import WINDOWS, make_press, with_windows
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-from kvpress_like.checks import check_type, suggest
-from kvpress_like.namesakes import ours
 from kvpress_like.press import BasePress
+from kvpress_like.support.checks import check_type, suggest
+from kvpress_like.support.namesakes import ours
 
 from .budgets.adakv import AdaKVPress
 from .budgets.critical import CriticalAdaKVPress, CriticalKVPress

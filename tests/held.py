@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from kvpress_like.generate.batch import Batch
+from kvpress_like.engine.batch import Batch
 from kvpress_like.kv.state import state_bytes
 from kvpress_like.model.cache import nbytes
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 import kvpress_like as kv
-from kvpress_like.generate.batch import Batch
+from kvpress_like.engine.batch import Batch
 
 from .held import held_bytes
 from .tiny import QUESTIONS, TEMPLATE, TEXT, tiny_model, tiny_pipeline, tiny_tokenizer

@@ -2,11 +2,11 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from kvpress_like.files import replacing
+from kvpress_like.support.files import replacing
 
 KILLED = """
 import os, pathlib, sys
-from kvpress_like.files import replacing
+from kvpress_like.support.files import replacing
 with replacing(pathlib.Path(sys.argv[1])) as partial:
     partial.write_text("half")
     partial.with_name(".tmp-of-a-library").write_text("half")

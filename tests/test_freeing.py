@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvpress_like as kv
-from kvpress_like.generate.scheduler import Request
+from kvpress_like.engine.scheduler import Request
 
 from .tiny import TEXT
 

@@ -8,7 +8,7 @@ import transformers
 
 import kvpress_like as kv
 from kvpress_like.backends.cpu import llama
-from kvpress_like.generate import batch
+from kvpress_like.engine import batch
 from kvpress_like.model import tuning
 
 from .model.vision import picture, turn, vision_pipeline

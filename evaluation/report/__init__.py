@@ -11,7 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from kvpress_like.files import check_replaceable, replacing
+from kvpress_like.support.files import check_replaceable, replacing
 
 from ..summary import Run
 from . import charts, formats, page, tables

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from rich.filesize import decimal
 
-from kvpress_like.files import check_destination, check_replaceable
+from kvpress_like.inputs.tokens import Codec
 from kvpress_like.kv.codes import Codes
 from kvpress_like.kv.context import CompressedContext
 from kvpress_like.kv.state import state_bytes
-from kvpress_like.model.codec import Codec
+from kvpress_like.support.files import check_destination, check_replaceable
 
 from ..store import write_atomically
 from .page import template

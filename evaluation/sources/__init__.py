@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kvpress_like.model.excerpt import excerpt
+from kvpress_like.inputs.excerpt import excerpt
 
 from ..config import EvalConfig
 from ..metrics import CHOICE_METRICS, TASKS, score

@@ -5,7 +5,7 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
-from kvpress_like.model.template import Template
+from kvpress_like.inputs.template import Template
 
 from ..config import EvalConfig
 from . import filler

@@ -18,7 +18,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from kvpress_like.text_files import is_blank, read_utf8
+from kvpress_like.inputs.text_files import is_blank, read_utf8
 
 from ..extras import require
 from .sample import DEFAULT_MAX_NEW_TOKENS, Kind, Sample, references

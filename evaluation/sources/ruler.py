@@ -7,7 +7,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from kvpress_like.model.template import Template
+from kvpress_like.inputs.template import Template
 
 from ..config import EvalConfig
 from . import filler, ruler_tasks

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from kvpress_like.model.excerpt import excerpt
+from kvpress_like.inputs.excerpt import excerpt
 
 from ..config import EvalConfig
 from .sample import Sample

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..kv.codes import rotation
 from ..kv.entries import PLACE
 from ..kv.quantized import QuantizedEntries, StoredEntries
-from ..model.probe import LayerSpec
+from ..model.layers.probe import LayerSpec
 from ..model.runner import checked
 from .tails import TailPool
 

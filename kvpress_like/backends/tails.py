@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kv.quantized import StoredEntries
 from ..kv.state import State
-from ..model.probe import LayerSpec, holders_of
+from ..model.layers.probe import LayerSpec, holders_of
 
 SMALLEST = 64
 

@@ -10,12 +10,12 @@ import torch
 from ..backends.reference import ReferenceBackend
 from ..compress.compressor import Compressor
 from ..compress.options import PrefillOptions, Variant
+from ..inputs.prompts import ContextPrompt, Prompts
 from ..kv.identity import ModelIdentity
-from ..memo import Clock
-from ..model.prompts import ContextPrompt, Prompts
+from ..model.parity import examine
 from ..model.runner import Runner
-from ..model.trial import examine
 from ..presses.own import build_press
+from ..support.memo import Clock
 from . import models
 from .pretend.cards import Cards
 from .pretend.hollow import Hollow, is_large

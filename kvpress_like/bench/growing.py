@@ -8,11 +8,11 @@ from statistics import median
 
 from ..chat import Chat
 from ..compress.options import PrefillOptions, Variant
-from ..engine import Engine
-from ..generate.cache import RowCeiling
-from ..generate.scheduler import Request
+from ..engine.cache import SequenceCeiling
+from ..engine.engine import Engine
+from ..engine.scheduler import Request
+from ..inputs.prompts import ContextPrompt
 from ..kv.context import CompressedContext
-from ..model.prompts import ContextPrompt
 from .meter import Measurement, Meter, Task
 from .suites import Work
 
@@ -41,12 +41,14 @@ class Growing:
     def _long_answer(self, task: Task, meter: Meter) -> Measurement:
         """A plain row with as many entries as the ceiling allows takes turns with it, so both feel any noise."""
         engine, question = self.engine, task.questions[0]
-        ceiling = RowCeiling(engine.growth(self.variant, PrefillOptions(seed=0)))
+        ceiling = SequenceCeiling(engine.growth(self.variant, PrefillOptions(seed=0)))
         context, prefill = meter.timed(lambda: self._read(task.context, self.variant, ceiling.sizes.tail(0)))
         size = max(1, (self.work.ceiling or 0) - PLAIN_TOKENS // 2)
         plain = self._read(list(islice(cycle(task.context), size)), Variant())
 
-        def answer(start: CompressedContext, prompt: list[int], count: int, limit: RowCeiling | None = None) -> Request:
+        def answer(
+            start: CompressedContext, prompt: list[int], count: int, limit: SequenceCeiling | None = None
+        ) -> Request:
             return Request(start, prompt, engine.options({"eos_token_id": [], "max_new_tokens": count}), None, limit)
 
         request, scheduler = answer(context, question, task.new_tokens, ceiling), engine.scheduler(1)
@@ -73,7 +75,7 @@ class Growing:
     def _chat(self, task: Task, meter: Meter) -> Measurement:
         engine, firsts, lengths, held = self.engine, [], [], []
         options = {"max_new_tokens": task.new_tokens, "ignore_eos": True, "seed": 0}
-        room = RowCeiling(engine.growth(self.variant)).sizes.tail(0)
+        room = SequenceCeiling(engine.growth(self.variant)).sizes.tail(0)
         context, prefill = meter.timed(lambda: self._read(task.context, self.variant, room))
         chat, began = Chat(lambda: engine, context, {}, options), time.perf_counter()
         for question in islice(cycle(self.questions), self.work.turns if len(task.context) == self.work.tokens else 2):

@@ -19,12 +19,12 @@ import torch
 
 from .. import __version__
 from ..compress.options import PrefillOptions, Variant
-from ..engine import Engine
-from ..generate.scheduler import Request
+from ..engine.engine import Engine
+from ..engine.scheduler import Request
+from ..frontend.loading import load_pipeline
+from ..inputs.prompts import ContextPrompt
 from ..internals.pytorch import has_native_bfloat16
 from ..internals.transformers import attention_name
-from ..loading import load_pipeline
-from ..model.prompts import ContextPrompt
 from ..pipeline import KVPressTextGenerationPipeline
 from ..presses.own import build_press
 from . import llama_cpp, models

@@ -5,7 +5,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from random import Random
 
-from ..model.prompts import Prompts
+from ..inputs.prompts import Prompts
 from .meter import Task
 from .suites import Work
 

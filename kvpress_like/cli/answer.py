@@ -162,11 +162,11 @@ def decoding_options(
     max_new_tokens: int, stop: list[str] | None, temperature: float, seed: int | None, lookup: int
 ) -> dict[str, Any]:
     """The pipeline's options for answering, checked before the model loads."""
-    from ..generate.options import Options
+    from ..engine.params import SamplingParams
 
     options = {"max_new_tokens": max_new_tokens, "stop_strings": stop, "prompt_lookup_num_tokens": lookup}
     sampling = {"do_sample": temperature != 0, "temperature": temperature, "seed": seed}
-    Options.parse(options | sampling, vocab_size=0)
+    SamplingParams.parse(options | sampling, vocab_size=0)
     return options | sampling
 
 
@@ -181,8 +181,8 @@ def reading_options(
     max_length: int | None = None,
 ) -> dict[str, Any]:
     """The pipeline's options for compressing, only those given: a saved context remembers the others."""
-    from ..checks import check_int
     from ..kv.bits import parse_bits
+    from ..support.checks import check_int
 
     sizes = {"budget": budget, "prefill_chunk_size": chunk_size, "max_context_length": max_length}
     chosen = choose_press(press, ratio, budget, pairs, max_cache_bytes)

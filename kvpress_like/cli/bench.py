@@ -10,8 +10,8 @@ import typer
 from rich.console import Console
 
 from ..bench.suites import GENERATE, KVPRESS, LLAMA_CPP, SUITES, Suite, Work
-from ..files import check_replaceable
-from ..namesakes import ours
+from ..support.files import check_replaceable
+from ..support.namesakes import ours
 from . import common
 
 WORK = "One piece of work, in place of a suite"

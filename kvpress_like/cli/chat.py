@@ -114,7 +114,7 @@ def _lines() -> Iterator[str]:
 
 
 def _turn(pipe: Any, conversation: Any, question: str, images: list[dict[str, Any]]) -> None:
-    from ..model.content import split_last_text
+    from ..inputs.content import split_last_text
 
     _, document = split_last_text(pipe.engine.prompts.open_text(conversation.context))
     question = f"\n\n{question}" if document[-1:].strip() and not images else question

@@ -7,8 +7,8 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from ..defaults import DEFAULT_RATIO
-from ..namesakes import ours
+from ..support.defaults import DEFAULT_RATIO
+from ..support.namesakes import ours
 
 Model = Annotated[str, typer.Option(help="A model's Hub id or folder.", show_default=False)]
 Device = Annotated[
@@ -91,9 +91,9 @@ def choose_press(
     max_cache_bytes: str | int | None = None,
 ) -> Any:
     """The named press at its ratio, which is the default one if no size is given. With no name the pipeline chooses."""
-    from ..checks import check_int, check_number, check_size
     from ..compress.options import PrefillOptions, Variant, check_variant
     from ..presses.own import build_press
+    from ..support.checks import check_int, check_number, check_size
 
     if ratio is not None and budget is not None:
         raise ValueError("give --ratio or --budget, not both")
@@ -136,7 +136,7 @@ def open_pipeline(
 ) -> Any:
     from transformers.utils import logging
 
-    from ..loading import load_pipeline
+    from ..frontend.loading import load_pipeline
 
     if not stderr.is_terminal:
         logging.disable_progress_bar()

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..files import check_destination, check_replaceable
-from ..text_files import is_blank, read_utf8
+from ..inputs.text_files import is_blank, read_utf8
+from ..support.files import check_destination, check_replaceable
 
 SAVED = ".safetensors"
 IMAGES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"}
@@ -59,7 +59,7 @@ def read_documents(paths: Sequence[Path], images: Sequence[Path] = ()) -> Docume
 
 def image_parts(file: Path) -> list[dict[str, Any]]:
     """The parts of a message that show this file, one for each page of a scan. They are checked at once."""
-    from ..model.image_files import fetch, pages
+    from ..model.vision.image_files import fetch, pages
 
     return [{"type": "image", "image": page} for page in pages(fetch(file, str(file)), str(file))]
 

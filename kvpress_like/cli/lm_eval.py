@@ -7,7 +7,7 @@ from unittest import mock
 
 import typer
 
-from ..namesakes import ours
+from ..support.namesakes import ours
 from . import common
 
 

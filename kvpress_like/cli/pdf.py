@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 
-from ..text_files import is_blank
+from ..inputs.text_files import is_blank
 
 Box = tuple[float, float, float, float]  # left, bottom, right and top
 UNKNOWN = "\ufffd"

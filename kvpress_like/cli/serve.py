@@ -88,11 +88,11 @@ def serve(
     if context_dir_mib is not None and context_dir is None:
         raise ValueError("--context-dir-mib needs --context-dir")
 
-    from ..checks import check_int, check_size
     from ..kv.bits import parse_bits
     from ..server.config import MIB, Config
     from ..server.hosting import Server, bind
     from ..server.origins import parse_origins
+    from ..support.checks import check_int, check_size
 
     chosen = common.choose_press(press, ratio, budget, press_option, max_cache_bytes)
     ceiling = None if max_cache_bytes is None else check_size("--max-cache-bytes", max_cache_bytes)

@@ -21,8 +21,8 @@ from ..kv.entries import PLACE, Entries
 from ..layer import Layer, Tokens
 from ..model.blocks import project, rotary_of
 from ..model.cache import cache_in
-from ..namesakes import is_users
 from ..press import BasePress, Needs, ScorerPress
+from ..support.namesakes import is_users
 from .matching import exact, ordered, traced, unmasked
 from .modules import module_of, site_of
 

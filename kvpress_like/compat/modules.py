@@ -9,8 +9,8 @@ from torch import nn
 from ..internals.pytorch import replace_weights
 from ..model.attention import Call
 from ..model.blocks import Rotary, project, rotary_of
-from ..model.probe import SHIFT
-from ..model.rope import RopeLengths, find_layout
+from ..model.layers.probe import SHIFT
+from ..model.layers.rope import RopeLengths, find_layout
 from ..model.runner import ORIGIN, LayerInfo
 from ..model.shadow import shadow_of
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..backends.base import Backend
+from ..inputs.prompts import ContextPrompt, Prompts
 from ..kv.context import CompressedContext
 from ..kv.identity import ModelIdentity
-from ..memo import Clock
-from ..model.prompts import ContextPrompt, Prompts
-from ..namesakes import ours
 from ..prefill import Prefill
 from ..press import Needs
+from ..support.memo import Clock
+from ..support.namesakes import ours
 from .ceiling import Ceiling, sized
 from .contexts import holding
 from .options import PrefillOptions, Timing, Variant, check_variant, final_budget, snapshot

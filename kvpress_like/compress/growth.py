@@ -13,11 +13,11 @@ from ..kv.bits import Bits, fewer
 from ..kv.context import CompressedContext
 from ..kv.entries import PLACE
 from ..kv.recipe import Recipe
-from ..memo import Clock
 from ..model.runner import Runner, own_settings
-from ..namesakes import ours
 from ..prefill import Prefill
 from ..press import Needs
+from ..support.memo import Clock
+from ..support.namesakes import ours
 from .ceiling import CHUNK, Ceiling
 from .compressor import Compressor
 from .contexts import changed, entries_of, held_by, holding

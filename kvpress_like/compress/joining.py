@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
+from ..inputs.prompts import JOINT, Prompts, open_turn
 from ..kv.context import CompressedContext
 from ..kv.entries import PLACE, Entries
 from ..kv.recipe import Recipe
-from ..model.prompts import JOINT, Prompts, open_turn
 from ..model.runner import Runner
 from .contexts import entries_of, holding
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..checks import check_int, check_size, check_type
 from ..kv.bits import parse_bits
 from ..kv.recipe import Recipe
-from ..namesakes import ours
 from ..prefill import Progress, no_progress
 from ..press import BasePress, Needs
 from ..ratio import n_kept, ratio_for
+from ..support.checks import check_int, check_size, check_type
+from ..support.namesakes import ours
 
 
 @dataclass

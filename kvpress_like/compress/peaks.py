@@ -7,8 +7,8 @@ process does. docs/ceilings.md sets it beside the measured growth of a process.
 from ..backends.reference.partial import BLOCK_ELEMENTS
 from ..model.activations import activation_bytes, compute_size
 from ..model.runner import Runner
-from ..namesakes import ours
 from ..press import Needs
+from ..support.namesakes import ours
 from .ceiling import Ceiling
 from .options import Variant, final_budget
 from .pressing import n_queries

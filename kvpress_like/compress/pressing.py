@@ -6,11 +6,11 @@ from typing import Any
 
 from ..backends.base import Backend
 from ..layer import Layer
-from ..model.images import images_in
 from ..model.runner import Runner
-from ..namesakes import is_users, ours
+from ..model.vision.images import images_in
 from ..prefill import Prefill
 from ..press import BasePress, Needs
+from ..support.namesakes import is_users, ours
 from .options import Variant
 from .pinning import beside_pins, with_pins, without_pins
 

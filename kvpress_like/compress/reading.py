@@ -10,12 +10,12 @@ from ..kv.context import CompressedContext
 from ..kv.entries import Entries
 from ..kv.quantized import StoredEntries, quantize
 from ..layer import Layer
-from ..memo import Clock
 from ..model.attention import Call
-from ..model.images import chunk_end, images_in
 from ..model.runner import Runner
+from ..model.vision.images import chunk_end, images_in
 from ..prefill import Prefill, Reader
 from ..press import Needs
+from ..support.memo import Clock
 from .options import Timing, Variant
 from .pressing import PER_LAYER, after_layer, after_prefill
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..checks import check_int
+from ..support.checks import check_int
 
 Bits = tuple[int, int]
 """The widths of keys and of values."""

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..files import replacing
+from ..support.files import replacing
 from .codes import Codes
 from .entries import Entries
 from .identity import ModelIdentity

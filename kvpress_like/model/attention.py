@@ -14,7 +14,7 @@ from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..kv.state import State
-from ..switch import SharedSwitch
+from ..support.switch import SharedSwitch
 from .cards import computes_in, has_flash
 
 ATTENTION = "kvpress_like"  # no mask function has this name, so Transformers builds no mask

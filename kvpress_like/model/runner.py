@@ -29,16 +29,16 @@ from .attention import (
     watch_inputs,
 )
 from .cache import cache_keyword
-from .images import images_in
-from .latent import Expansion, is_hooked, watch_latents
-from .mixers import MixerSpec, follow_rows
-from .probe import LayerSpec, holders_of
-from .processor import FAMILIES
-from .rope import Rope, RopeLengths, follow_rope_lengths, position_limit
+from .layers.latent import Expansion, is_hooked, watch_latents
+from .layers.mixers import MixerSpec, follow_rows
+from .layers.probe import LayerSpec, holders_of
+from .layers.rope import Rope, RopeLengths, follow_rope_lengths, position_limit
+from .layers.temperature import follow_positions
 from .shadow import body_of, shadow_of, unwrapped
-from .temperature import follow_positions
 from .tuning import slice_long_inputs
-from .vision import CallImages, VisionTower, take_images
+from .vision.images import images_in
+from .vision.processor import FAMILIES
+from .vision.tower import CallImages, VisionTower, take_images
 
 T = TypeVar("T")
 E = TypeVar("E", bound=StoredEntries)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..pausing import pause
+from ..support.pausing import pause
 from .attention import current_pass
 
 # Tokens that an MLP or a norm takes at once, on a CPU and elsewhere. On a CPU, larger slices cost page faults.

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from ..checks import check_size
 from ..compress.options import Variant
-from ..defaults import DEFAULT_RATIO
+from ..config import chosen_variant
 from ..kv.bits import parse_bits
-from ..namesakes import ours
 from ..press import BasePress
 from ..presses.identity import press_identity
 from ..presses.registry import canonical_name, make_press
-from ..variants import chosen_variant
+from ..support.checks import check_size
+from ..support.defaults import DEFAULT_RATIO
+from ..support.namesakes import ours
 from .config import Config
 
 

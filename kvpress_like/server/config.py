@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..compress.options import Variant
+from ..config import chosen_variant
 from ..kv.bits import Bits
 from ..press import BasePress
-from ..variants import chosen_variant
 from .folder import Folder
 
 MIB = 2**20

@@ -2,7 +2,7 @@
 
 import logging
 
-from ..errors import is_out_of_memory
+from ..support.errors import is_out_of_memory
 
 logger = logging.getLogger("uvicorn.error")
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, Field, PrivateAttr, ValidationError, field_validator, model_validator
 
-from ..checks import suggest
 from ..kv.bits import Bits, parse_bits
+from ..support.checks import suggest
 from .errors import ApiError, refused
 from .messages import AllowedTools, Annotatable, Message, Messages, Strict, Tool, ToolChoice, Tools
 from .pieces import Piece

@@ -10,8 +10,8 @@ from pathlib import Path
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
-from ..files import PREFIX
 from ..kv.context import CompressedContext
+from ..support.files import PREFIX
 
 SUFFIX = ".safetensors"
 PREFIXES = "prefixes"  # the folder of the files that the server makes, and deletes, of its own accord

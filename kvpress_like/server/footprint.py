@@ -6,8 +6,8 @@ from ..backends.tails import SMALLEST
 from ..compress.ceiling import Ceiling, sized
 from ..compress.options import PrefillOptions, Variant, final_budget
 from ..compress.peaks import peaks
-from ..generate.batch import ROW_TOKENS
-from ..generate.forcing import MOST_LOGITS
+from ..engine.batch import ROW_TOKENS
+from ..engine.forcing import MOST_LOGITS
 from ..kv.context import CompressedContext
 from ..model.activations import activation_bytes
 from ..model.runner import Runner

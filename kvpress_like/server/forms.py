@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..engine import Engine
-from ..model.calls import BARE_JSON, call_formats
+from ..engine.engine import Engine
+from ..inputs.tool_calls import BARE_JSON, call_formats
 from .errors import logger, refused
 from .fields import Generation
 from .pieces import ReplyForm

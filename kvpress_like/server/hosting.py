@@ -10,9 +10,9 @@ from typing import Any
 import uvicorn
 
 from ..compress.ceiling import Ceiling
-from ..engine import Engine
-from ..generate.scheduler import Request
-from ..model.prompts import ContextPrompt
+from ..engine.engine import Engine
+from ..engine.scheduler import Request
+from ..inputs.prompts import ContextPrompt
 from .app import make_app
 from .config import Config
 from .connections import Connection

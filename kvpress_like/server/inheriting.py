@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ..compress.options import PrefillOptions, Variant
+from ..config import EVICTING
 from ..presses.registry import canonical_name
-from ..variants import EVICTING
 from .config import Config
 from .fields import Compression
 from .store import Key, Store, digest

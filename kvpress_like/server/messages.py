@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from ..model.history import NOTES
-from ..model.schemas import check_schema
+from ..inputs.history import NOTES
+from ..inputs.schemas import check_schema
 
 MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, MAX_IMAGES = 10_000, 1024, 512, 64
 ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ..engine import Engine
+from ..engine.engine import Engine
 from .errors import ApiError, refused
 from .fields import Chat, Conversation, Generation, Prompt
 from .messages import Annotatable, Images, Message

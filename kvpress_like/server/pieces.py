@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..model.calls import CallFormat
+from ..inputs.tool_calls import CallFormat
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from ..compat.cache import prefill as on_cache
 from ..compress.ceiling import Ceiling
 from ..compress.options import PrefillOptions, Variant
 from ..compress.pressing import backend_for
-from ..generate.cache import RowCeiling
-from ..generate.options import Options
+from ..config import for_growth, for_ids, for_text
+from ..engine.cache import SequenceCeiling
+from ..engine.params import SamplingParams
+from ..frontend.source import parse_source
 from ..kv.context import CompressedContext
-from ..pausing import pause
 from ..press import Needs
-from ..source import parse_source
-from ..variants import for_growth, for_ids, for_text
+from ..support.pausing import pause
 from .choosing import choose
 from .config import Config
 from .errors import ApiError, logger, refused, too_long
@@ -146,12 +146,14 @@ class RequestPlanner:
         sizes, footprint = (tokens.n_opening, tokens.n_document), self._footprint(variant)
         return Recall(self.store, family, ids, *sizes, variant, reading, grows, footprint, named)
 
-    def _plan(self, request: Generation, tokens: Tokenized, recall: Recall, form: ReplyForm, options: Options) -> Plan:
+    def _plan(
+        self, request: Generation, tokens: Tokenized, recall: Recall, form: ReplyForm, options: SamplingParams
+    ) -> Plan:
         n_context, variant, following = len(recall.ids), recall.variant, tokens.following
         question, ceiling, footprint = tokens.ids[n_context:], None, recall.footprint
         n_more, folds = len(question) + options.max_new_tokens, bool(variant.needs & Needs.STEPS)
         if variant.max_cache_bytes is not None:
-            ceiling = RowCeiling(self.engine.growth(variant, replace(recall.reading, room=0)), whole_turn=True)
+            ceiling = SequenceCeiling(self.engine.growth(variant, replace(recall.reading, room=0)), whole_turn=True)
             ceiling.sizes.check(n_context, answering=True, n_more=n_more)
             if not ceiling.sizes.holds(n_context, n_more):
                 ceiling.growth.check_replays(n_context + n_more)
@@ -195,7 +197,7 @@ class RequestPlanner:
         recall: Recall,
         base: CompressedContext | None,
         n_question: int,
-    ) -> Options:
+    ) -> SamplingParams:
         budget = self._budget(request, recall, base, n_question)
         if request.min_tokens > budget:
             limit = f"{request.spelled('max_tokens')} ({budget})"

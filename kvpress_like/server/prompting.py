@@ -10,13 +10,13 @@ from typing import Any
 from ..compress.ceiling import Ceiling
 from ..compress.contexts import n_shared
 from ..compress.options import PrefillOptions, Variant
-from ..engine import Engine
+from ..engine.engine import Engine
+from ..frontend.source import capacity
+from ..inputs.content import as_parts
+from ..inputs.prompts import Allowed, Messages, Prompts, chat_images
+from ..inputs.reasoning import ANALYSIS, REASONING
 from ..kv.context import CompressedContext
-from ..model.content import as_parts
-from ..model.prompts import Allowed, Messages, Prompts, chat_images
-from ..model.reasoning import ANALYSIS, REASONING
-from ..namesakes import ours
-from ..source import capacity
+from ..support.namesakes import ours
 from .config import Config
 from .errors import refused, too_long
 from .fields import Generation

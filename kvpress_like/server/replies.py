@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from ..compress.options import PrefillOptions, Variant
-from ..engine import Engine
-from ..generate.cache import RowCache
-from ..generate.forcing import forced
-from ..generate.row import Row
+from ..engine.cache import SequenceCache
+from ..engine.engine import Engine
+from ..engine.forcing import forced
+from ..engine.sequence import SequenceState
+from ..inputs.history import call_id
+from ..inputs.prompts import ContextPrompt
+from ..inputs.splitting import Said, Splitter
 from ..kv.context import CompressedContext
-from ..model.history import call_id
-from ..model.prompts import ContextPrompt
-from ..model.splitting import Said, Splitter
-from ..pausing import pause
+from ..support.pausing import pause
 from .pieces import Call, Delta, ReplyForm, Token
 from .tickets import Plan
 
@@ -27,7 +27,7 @@ LEAST_LOGPROB = -9999.0  # JSON has no infinity
 class Reply:
     """What a row has said since the last `take`."""
 
-    def __init__(self, engine: Engine, form: ReplyForm, row: Row, echoed: Sequence[Token]) -> None:
+    def __init__(self, engine: Engine, form: ReplyForm, row: SequenceState, echoed: Sequence[Token]) -> None:
         self.engine, self.form, self.row = engine, form, row
         self.calls: list[Call] = []
         self._delta, self._n_tokens = Delta(form.echo, tokens=list(echoed)), 0
@@ -79,7 +79,7 @@ def prompt_tokens(engine: Engine, plan: Plan, context: CompressedContext) -> lis
     after = after or engine.compress(ContextPrompt((), ""), [Variant()], PrefillOptions())[0][0]
     split, tokens = len(ids) - len(plan.question), [Token(engine.grammars.vocabulary.decode_bytes(ids[:1]), None, [])]
     for start, part in ((after, ids[: split + 1]), (context, ids[split:])):
-        row = RowCache(start, part[:1], options.seed, plan.ceiling), part[1:]
+        row = SequenceCache(start, part[:1], options.seed, plan.ceiling), part[1:]
         for _, piece, logprobs in forced(engine.backend, [row]):
             own = logprobs.gather(1, torch.tensor(piece, device=logprobs.device)[:, None])[:, 0]
             values, likeliest = (one.tolist() for one in logprobs.topk(options.top_logprobs))

@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from ..compress.options import PrefillOptions, Variant, final_budget
-from ..generate.batch import Batch
-from ..generate.row import Row
+from ..engine.batch import Batch
+from ..engine.sequence import SequenceState
+from ..frontend.source import Source
+from ..inputs.prompts import ContextPrompt
 from ..kv.context import CompressedContext
-from ..model.prompts import ContextPrompt
-from ..source import Source
 from .footprint import Footprint
 from .memory import Need
 from .named import Named
@@ -94,7 +94,7 @@ class Recall:
         maker: Hashable,
         claim: Callable[[], bool],
         before: CompressedContext,
-        row: Row,
+        row: SequenceState,
         batch: Batch,
         reply: Mapping[str, Any],
     ) -> None:

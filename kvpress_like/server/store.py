@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..engine import Engine
+from ..engine.engine import Engine
 from ..kv.context import CompressedContext
-from ..model.images import ImageToken
-from ..pausing import pause
+from ..model.vision.images import ImageToken
+from ..support.pausing import pause
 from .errors import logger
 from .folder import Folder, version
 from .memory import Memory, Need

@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..generate.batch import Batch
-from ..generate.cache import RowCeiling
-from ..generate.options import Options
-from ..generate.row import Row
+from ..engine.batch import Batch
+from ..engine.cache import SequenceCeiling
+from ..engine.params import SamplingParams
+from ..engine.sequence import SequenceState
 from ..kv.context import CompressedContext
 from .errors import ApiError
 from .memory import Need
@@ -56,14 +56,15 @@ class Plan:
     """See `Job`, as for `exclusive`."""
     exclusive: bool
     question: Sequence[int] = ()
-    options: Options | None = None
+    options: SamplingParams | None = None
     """None asks for the context alone."""
     form: ReplyForm = field(default_factory=ReplyForm)
-    ceiling: RowCeiling | None = None
+    ceiling: SequenceCeiling | None = None
     scored: Scored | None = None
     named: Named | None = None
     keep_turn: (
-        Callable[[Hashable, Callable[[], bool], CompressedContext, Row, Batch, Mapping[str, Any]], None] | None
+        Callable[[Hashable, Callable[[], bool], CompressedContext, SequenceState, Batch, Mapping[str, Any]], None]
+        | None
     ) = None
     """Stores the conversation with its reply, for the next turn, if its holder can claim the memory."""
 

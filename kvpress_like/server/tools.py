@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ..generate.grammar import Grammars
-from ..model.calls import CallFormat
+from ..engine.grammar import Grammars
+from ..inputs.tool_calls import CallFormat
 from .errors import refused
 from .messages import Function
 

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
-from ..model.prompts import Prompts
-from ..model.reasoning import ANALYSIS
+from ..inputs.prompts import Prompts
+from ..inputs.reasoning import ANALYSIS
 from .errors import refused
 from .fields import EFFORTS, Generation
 

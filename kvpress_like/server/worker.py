@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from ..generate.batch import Batch
-from ..generate.interleaving import Interleaver, Job
-from ..generate.row import Row
-from ..generate.scheduler import Prefills, Request
+from ..engine.batch import Batch
+from ..engine.interleaving import Interleaver, Job
+from ..engine.scheduler import Prefills, Request
+from ..engine.sequence import SequenceState
 from ..kv.context import CompressedContext
 from .errors import explained, logger
 from .memory import Need
@@ -79,7 +79,7 @@ class Worker:
         context = demand.context() if known is None else Need.of(known)
         return self.memory.claim(ticket, context + _row(ticket.plan, 0) + Need(demand.start), force=alone)
 
-    def _grow(self, ticket: Ticket, row: Row, force: bool) -> bool:
+    def _grow(self, ticket: Ticket, row: SequenceState, force: bool) -> bool:
         need = replace(_row(ticket.plan, len(row.token_ids)), contexts=ticket.held.contexts)
         if need != ticket.held and self.memory.claim(ticket, need, force or need.nbytes <= ticket.held.nbytes):
             ticket.held = need
@@ -107,7 +107,7 @@ class Worker:
         ticket.held = Need.of(context) + _row(plan, 0)
         self.memory.claim(ticket, ticket.held, force=True)
 
-    def _keep_turn(self, ticket: Ticket, row: Row, batch: Batch) -> None:
+    def _keep_turn(self, ticket: Ticket, row: SequenceState, batch: Batch) -> None:
         """The client has its answer by now, so a failure or a lack of room costs only the next turn some time."""
         plan = ticket.plan
         assert plan.keep_turn is not None and ticket.context is not None

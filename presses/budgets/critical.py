@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 from torch import Tensor, nn
 
-from kvpress_like.checks import check_number
 from kvpress_like.compat.modules import site_of
 from kvpress_like.layer import Layer
-from kvpress_like.namesakes import ours
 from kvpress_like.press import ScorerPress, WrapperPress
 from kvpress_like.selection import best
+from kvpress_like.support.checks import check_number
+from kvpress_like.support.namesakes import ours
 
 from ..reconstruction.projection import projected_l1_norms
 from ..scorers.expected import ExpectedAttentionPress

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from kvpress_like.checks import check_int, check_number, check_type
 from kvpress_like.layer import Layer
-from kvpress_like.namesakes import ours
 from kvpress_like.press import Needs, ScorerPress
+from kvpress_like.support.checks import check_int, check_number, check_type
+from kvpress_like.support.namesakes import ours
 
 from ..measured import MeasuredPress
 

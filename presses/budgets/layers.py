@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from kvpress_like.checks import check_int, check_number
 from kvpress_like.layer import Layer
-from kvpress_like.namesakes import ours
 from kvpress_like.press import BasePress, Needs
+from kvpress_like.support.checks import check_int, check_number
+from kvpress_like.support.namesakes import ours
 
 from ..measured import MeasuredPress
 from ..nesting import Holder, check_inner

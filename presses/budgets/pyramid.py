@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kvpress_like.checks import check_number
 from kvpress_like.compat.helpers import overridden
 from kvpress_like.compat.modules import module_of
 from kvpress_like.layer import Layer
-from kvpress_like.namesakes import ours
 from kvpress_like.selection import best
+from kvpress_like.support.checks import check_number
+from kvpress_like.support.namesakes import ours
 
 from ..nesting import budget_of
 from ..scorers.attention import SnapKVPress

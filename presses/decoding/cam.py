@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvpress_like.checks import check_int
 from kvpress_like.layer import Layer, Tokens
-from kvpress_like.namesakes import ours
 from kvpress_like.press import ScorerPress, Step
 from kvpress_like.ratio import ratio_for
 from kvpress_like.selection import best, descending
+from kvpress_like.support.checks import check_int
+from kvpress_like.support.namesakes import ours
 
 from ..budgets.adakv import AdaKVPress
 from ..pooling import Pool

@@ -4,12 +4,12 @@ import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvpress_like.checks import check_int
 from kvpress_like.compress.pressing import n_queries
 from kvpress_like.layer import Layer, Tokens
-from kvpress_like.namesakes import ours
 from kvpress_like.press import BasePress, Needs, Step, check_ratio
 from kvpress_like.ratio import n_kept, ratio_for
+from kvpress_like.support.checks import check_int
+from kvpress_like.support.namesakes import ours
 
 from ..nesting import check_inner, survivors
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from kvpress_like.checks import check_int, check_number
 from kvpress_like.model.runner import Runner
-from kvpress_like.namesakes import ours
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import BasePress, Needs
+from kvpress_like.support.checks import check_int, check_number
+from kvpress_like.support.namesakes import ours
 
 from .fitted import FittedPress, check_selection
 from .probing import Probe, answer_probes, copy_probes, divergences, probe_prompts

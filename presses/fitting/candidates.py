@@ -12,7 +12,7 @@ from torch import Tensor
 from kvpress_like.prefill import Prefill
 from kvpress_like.ratio import n_dropped
 from kvpress_like.selection import N_SINKS
-from kvpress_like.transfer import sent
+from kvpress_like.support.transfer import sent
 
 from .heads import FITTED, MARKS
 from .segments import Plan, Segment

@@ -11,7 +11,7 @@ from kvpress_like.backends.cpu import release_freed_memory
 from kvpress_like.kv.entries import Entries
 from kvpress_like.model.attention import AttentionParams
 from kvpress_like.prefill import Prefill
-from kvpress_like.transfer import sent
+from kvpress_like.support.transfer import sent
 
 from .candidates import Candidates, Offer, by_group
 from .descent import descend

@@ -13,7 +13,7 @@ from kvpress_like.backends.reference.partial import HIDDEN, Part, attend_to_cont
 from kvpress_like.kv.entries import Entries
 from kvpress_like.model.attention import AttentionParams, Call, RowState
 from kvpress_like.prefill import Prefill, Replayed
-from kvpress_like.transfer import sent
+from kvpress_like.support.transfer import sent
 
 from .stacks import padded_rows
 from .synthetic_queries import room_after

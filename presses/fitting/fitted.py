@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from kvpress_like.checks import check_int, check_number, check_type
 from kvpress_like.model.runner import Runner
-from kvpress_like.namesakes import ours
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import BasePress, Needs, check_ratio
 from kvpress_like.ratio import n_dropped
+from kvpress_like.support.checks import check_int, check_number, check_type
+from kvpress_like.support.namesakes import ours
 
 from ..nesting import check_inner
 from ..reconstruction.kvgrad import KVgradPress

@@ -7,7 +7,7 @@ from kvpress_like.backends import attend_part
 from kvpress_like.backends.reference.partial import HIDDEN
 from kvpress_like.kv.entries import Entries
 from kvpress_like.model.attention import AttentionParams
-from kvpress_like.transfer import sent
+from kvpress_like.support.transfer import sent
 
 from .heads import FITTED
 from .stacks import Columns, batches, rows_of

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from kvpress_like.compress.compressor import context_of
 from kvpress_like.compress.options import Variant
-from kvpress_like.generate.batch import Batch, StepInput
+from kvpress_like.engine.batch import Batch, StepInput
+from kvpress_like.inputs.prompts import ContextPrompt
 from kvpress_like.kv.context import CompressedContext
 from kvpress_like.kv.identity import ModelIdentity
-from kvpress_like.model.images import images_in
-from kvpress_like.model.prompts import ContextPrompt
+from kvpress_like.model.vision.images import images_in
 from kvpress_like.prefill import Prefill
 
 from .synthetic_queries import copies, probes, room_after

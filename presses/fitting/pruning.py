@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvpress_like.transfer import sent
+from kvpress_like.support.transfer import sent
 
 from .heads import Heads
 from .solver import factorised, finite, normal_equations, solve

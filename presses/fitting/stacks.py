@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from kvpress_like.backends.reference.partial import BLOCK_ELEMENTS, HIDDEN
 from kvpress_like.kv.entries import Entries
 from kvpress_like.model.runner import Runner
-from kvpress_like.transfer import sent
+from kvpress_like.support.transfer import sent
 
 Columns = dict[str, Tensor]
 """Entries as "keys", "values", "positions" and "bias", with each mark under its own name."""

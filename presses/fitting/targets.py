@@ -11,11 +11,11 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from kvpress_like.errors import attempt
 from kvpress_like.model.attention import AttentionParams
 from kvpress_like.prefill import Prefill
 from kvpress_like.selection import N_SINKS
-from kvpress_like.transfer import sent
+from kvpress_like.support.errors import attempt
+from kvpress_like.support.transfer import sent
 
 from ..reconstruction.kvgrad import sensitivities
 from ..reconstruction.projection import OUTPUT_NAMES, output_blocks

@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from kvpress_like.files import replacing
 from kvpress_like.kv.identity import UNKNOWN, ModelIdentity
+from kvpress_like.support.files import replacing
 
 FORMAT = "kvpress_like.calibration"
 VERSION = 2  # it has the fuller identity of the model

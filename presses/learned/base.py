@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 
 from kvpress_like.kv.identity import ModelIdentity
 from kvpress_like.model.architecture import per_architecture
-from kvpress_like.model.fingerprint import identify
-from kvpress_like.namesakes import ours
+from kvpress_like.model.identity.fingerprint import identify
+from kvpress_like.support.namesakes import ours
 
 from .artefact import Artefact, file_name, find, read_header, stored
 from .downloads import Unavailable

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import huggingface_hub
 
-from kvpress_like.files import replacing
+from kvpress_like.support.files import replacing
 
 from .artefact import store
 

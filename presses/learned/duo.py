@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvpress_like.checks import check_int, check_number
 from kvpress_like.layer import Layer
+from kvpress_like.support.checks import check_int, check_number
 
 from ..measured import MeasuredPress
 from .artefact import Artefact, short_name

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kvpress_like.checks import check_int, check_number
 from kvpress_like.layer import Layer
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import BasePress, Needs, check_ratio
+from kvpress_like.support.checks import check_int, check_number
 
 from ..reconstruction.kvzip import select_globally
 from .artefact import Artefact, short_name

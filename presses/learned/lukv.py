@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvpress_like.checks import check_int, check_type
 from kvpress_like.layer import Layer
-from kvpress_like.namesakes import ours
 from kvpress_like.press import BasePress, ScorerPress, check_ratio
 from kvpress_like.selection import best
+from kvpress_like.support.checks import check_int, check_type
+from kvpress_like.support.namesakes import ours
 
 from ..scorers.expected import ExpectedAttentionPress
 from .artefact import Artefact, short_name

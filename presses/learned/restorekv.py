@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from kvpress_like.kv.entries import Entries
-from kvpress_like.namesakes import ours
 from kvpress_like.prefill import Prefill, Replayed
 from kvpress_like.ratio import ExactRatio
+from kvpress_like.support.namesakes import ours
 
 from ..reconstruction.kvzip import KVzipPress, select_globally
 from .artefact import Artefact, short_name

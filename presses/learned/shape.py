@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kvpress_like.model.probe import holders_of, probe_layers
+from kvpress_like.model.layers.probe import holders_of, probe_layers
 
 
 @dataclass(frozen=True)

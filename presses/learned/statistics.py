@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from kvpress_like.checks import check_int, check_type
 from kvpress_like.compat.helpers import overridden
 from kvpress_like.layer import Layer
 from kvpress_like.press import Needs
+from kvpress_like.support.checks import check_int, check_type
 
 from ..scorers.expected import ExpectedAttentionPress, in_future
 from .artefact import Artefact

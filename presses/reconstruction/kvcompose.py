@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from kvpress_like.checks import check_int, check_type
 from kvpress_like.layer import Layer
 from kvpress_like.prefill import Prefill, Replayed
 from kvpress_like.press import BasePress, Needs, check_ratio
 from kvpress_like.ratio import n_kept
 from kvpress_like.selection import best, best_overall, share_out
+from kvpress_like.support.checks import check_int, check_type
 
 from ..choices import check_choice
 from ..pooling import Pool

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from kvpress_like.backends.reference.partial import BLOCK_ELEMENTS
-from kvpress_like.checks import check_int
 from kvpress_like.layer import Layer
 from kvpress_like.model.activations import activation_bytes
 from kvpress_like.model.runner import Runner
@@ -15,6 +14,7 @@ from kvpress_like.prefill import Prefill, Replayed
 from kvpress_like.press import BasePress, Needs, check_ratio
 from kvpress_like.ratio import n_dropped
 from kvpress_like.selection import best_overall
+from kvpress_like.support.checks import check_int
 
 from .projection import projected_norms
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from kvpress_like.backends.reference.partial import BLOCK_ELEMENTS
-from kvpress_like.checks import check_number
 from kvpress_like.layer import Layer
 from kvpress_like.press import Needs, ScorerPress
+from kvpress_like.support.checks import check_number
 
 from ..nesting import Rewriter, check_inner, survivors
 

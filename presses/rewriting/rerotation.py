@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from kvpress_like.compat import helpers
 from kvpress_like.layer import Layer
-from kvpress_like.namesakes import ours
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import Needs
+from kvpress_like.support.namesakes import ours
 
 from ..nesting import Rewriter, check_inner, survivors
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kvpress_like.checks import check_int
 from kvpress_like.layer import Layer
 from kvpress_like.press import BasePress, Needs, check_ratio
+from kvpress_like.support.checks import check_int
 
 
 @dataclass

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
-from kvpress_like.checks import check_int
 from kvpress_like.compat import helpers
 from kvpress_like.layer import Layer, Tokens
-from kvpress_like.namesakes import ours
 from kvpress_like.press import Needs, ScorerPress
 from kvpress_like.ratio import n_kept
 from kvpress_like.selection import N_SINKS, protect
+from kvpress_like.support.checks import check_int
+from kvpress_like.support.namesakes import ours
 
 from ..pooling import Pool
 

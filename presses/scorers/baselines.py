@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvpress_like.checks import check_int
 from kvpress_like.layer import Layer
 from kvpress_like.press import ScorerPress
 from kvpress_like.ratio import n_kept
 from kvpress_like.selection import N_SINKS
+from kvpress_like.support.checks import check_int
 
 
 @dataclass

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from kvpress_like.checks import check_int
 from kvpress_like.layer import Layer
 from kvpress_like.press import ScorerPress
+from kvpress_like.support.checks import check_int
 
 from ..choices import check_choice
 

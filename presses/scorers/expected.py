@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from kvpress_like.checks import check_int, check_number
 from kvpress_like.compat import helpers
 from kvpress_like.layer import Layer
 from kvpress_like.press import Needs, ScorerPress
 from kvpress_like.selection import protect
+from kvpress_like.support.checks import check_int, check_number
 
 
 def observed_moments(layer: Layer, n_sink: int) -> tuple[Tensor, Tensor]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvpress_like.checks import check_int
 from kvpress_like.layer import Layer
 from kvpress_like.press import ScorerPress
+from kvpress_like.support.checks import check_int
 
 
 def lagged_spread(blocks: Tensor) -> Tensor:

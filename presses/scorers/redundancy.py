@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool1d, normalize
 
-from kvpress_like.checks import check_int, check_number
 from kvpress_like.layer import Layer
 from kvpress_like.press import Needs
 from kvpress_like.selection import protect
+from kvpress_like.support.checks import check_int, check_number
 
 from .attention import WindowScorer
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvpress_like.checks import check_int
 from kvpress_like.layer import Layer
-from kvpress_like.namesakes import ours
 from kvpress_like.press import WrapperPress
 from kvpress_like.ratio import ExactRatio, n_kept
 from kvpress_like.selection import descending
+from kvpress_like.support.checks import check_int
+from kvpress_like.support.namesakes import ours
 
 from ..nesting import survivors
 from ..pooling import Pool

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from kvpress_like.kv.entries import PLACE
 from kvpress_like.layer import Layer
-from kvpress_like.namesakes import ours
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import BasePress, Needs, Staged, Step
+from kvpress_like.support.namesakes import ours
 
 from ..nesting import Holder, check_inner
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvpress_like.checks import check_int
 from kvpress_like.layer import Layer
 from kvpress_like.press import BasePress, Needs, check_ratio
 from kvpress_like.ratio import n_kept
 from kvpress_like.selection import N_SINKS, best
+from kvpress_like.support.checks import check_int
 
 from .parts import chunk_budgets
 

@@ -7,12 +7,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from kvpress_like.checks import check_int
 from kvpress_like.layer import Layer, NoTokensError
-from kvpress_like.namesakes import ours
 from kvpress_like.press import Needs, WrapperPress
 from kvpress_like.ratio import ExactRatio, n_kept
 from kvpress_like.selection import best
+from kvpress_like.support.checks import check_int
+from kvpress_like.support.namesakes import ours
 
 from ..scorers.attention import WindowScorer
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvpress_like.layer import Layer
-from kvpress_like.namesakes import ours
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import BasePress, Needs, Step
+from kvpress_like.support.namesakes import ours
 
 from ..fitting.fitted import FittedPress
 from ..learned.base import Learned

@@ -5,7 +5,7 @@ import torch
 
 import kvpress_like as kv
 from kvpress_like.compress.options import PrefillOptions
-from kvpress_like.model.prompts import ContextPrompt
+from kvpress_like.inputs.prompts import ContextPrompt
 
 from ..tiny import TEXT, generated, tiny_model, tiny_pipeline
 

@@ -4,7 +4,7 @@ import pytest
 
 import kvpress_like as kv
 from kvpress_like.compress.options import PrefillOptions
-from kvpress_like.source import capacity, parse_source
+from kvpress_like.frontend.source import capacity, parse_source
 
 from ..tiny import HUGE, TEXT
 from .templates import chat, pipeline_for, read, written

@@ -9,7 +9,7 @@ import torch
 from optimum import quanto
 
 import kvpress_like as kv
-from kvpress_like.model.fingerprint import identify
+from kvpress_like.model.identity.fingerprint import identify
 from kvpress_like.presses.learned import artefact
 
 from ..tiny import TEXT, tiny_model, tiny_pipeline

@@ -9,11 +9,11 @@ import torch
 
 import kvpress_like as kv
 from kvpress_like.compress.options import PrefillOptions
-from kvpress_like.generate import batch as batching
+from kvpress_like.engine import batch as batching
+from kvpress_like.inputs.prompts import ContextPrompt
 from kvpress_like.kv.state import map_state, state_bytes
 from kvpress_like.model.cache import cache_in, nbytes
-from kvpress_like.model.mixers import state_in
-from kvpress_like.model.prompts import ContextPrompt
+from kvpress_like.model.layers.mixers import state_in
 from kvpress_like.presses.reconstruction.kvgrad import sensitivities
 
 from ..compress.test_growth import kept

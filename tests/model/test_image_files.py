@@ -15,7 +15,7 @@ import torch
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from kvpress_like.cli.documents import read_documents
-from kvpress_like.model.image_files import decode
+from kvpress_like.model.vision.image_files import decode
 
 from .vision import picture, turn, vision_pipeline
 

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 
 import kvpress_like as kv
 from kvpress_like.model import cache as caches
-from kvpress_like.model import vision
+from kvpress_like.model.vision import tower as vision
 
 from ..tiny import QUESTIONS, TEXT, tiny_pipeline
 from .vision import FAMILIES, RELATIVES, generated, own_inputs, picture, turn, vision_model, vision_pipeline

@@ -15,8 +15,8 @@ import kvpress_like as kv
 from kvpress_like.backends.reference import ReferenceBackend
 from kvpress_like.cli.common import press_options
 from kvpress_like.compress.options import PrefillOptions
+from kvpress_like.inputs.prompts import ContextPrompt
 from kvpress_like.model.cache import cache_in
-from kvpress_like.model.prompts import ContextPrompt
 from kvpress_like.presses.own import build_press
 from kvpress_like.presses.registry import PRESSES, make_press
 

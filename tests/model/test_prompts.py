@@ -1,6 +1,6 @@
 import pytest
 
-from kvpress_like.model.prompts import Prompts
+from kvpress_like.inputs.prompts import Prompts
 
 from ..tiny import EOS, TEXT, tiny_tokenizer
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from kvpress_like.model.calls import FORMATS
-from kvpress_like.model.reasoning import ANALYSIS, REASONING
-from kvpress_like.model.splitting import Splitter
+from kvpress_like.inputs.reasoning import ANALYSIS, REASONING
+from kvpress_like.inputs.splitting import Splitter
+from kvpress_like.inputs.tool_calls import FORMATS
 
 BY_MARKER = {one.marker: one for one in FORMATS}
 

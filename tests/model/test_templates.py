@@ -10,7 +10,7 @@ import pytest
 import transformers
 from transformers.utils import chat_template_utils
 
-from kvpress_like.model.prompts import Prompts
+from kvpress_like.inputs.prompts import Prompts
 
 from ..tiny import TEXT, tiny_model, tiny_pipeline, tiny_tokenizer
 from .templates import KINDS, TEMPLATES, chat, pipeline_for, read, saying, tokenizer_for, written

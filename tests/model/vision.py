@@ -11,7 +11,7 @@ from PIL import Image
 from tokenizers import processors
 
 import kvpress_like as kv
-from kvpress_like.model.processor import without_videos
+from kvpress_like.model.vision.processor import without_videos
 
 from ..tiny import EOS, tiny_model, tiny_tokenizer
 from .families import HYBRID, LINEAR, MIXED

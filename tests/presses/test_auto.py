@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kvpress_like as kv
-from kvpress_like.model import trial
+from kvpress_like.model import parity as trial
 from kvpress_like.presses.fitting import auto, probing, synthetic_queries
 from kvpress_like.presses.fitting.auto import AutoPress
 from kvpress_like.presses.fitting.fitted import FittedPress

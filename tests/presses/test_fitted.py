@@ -296,7 +296,7 @@ def test_bad_arguments_are_named(arguments, error, message):
 
 def test_scores_used_for_two_selections_are_priced_once(pipe, monkeypatch):
     ticks, scores = [0.0], kv.KVzipPress._scores
-    monkeypatch.setattr("kvpress_like.memo.Clock.now", lambda self: len(ticks))
+    monkeypatch.setattr("kvpress_like.support.memo.Clock.now", lambda self: len(ticks))
     monkeypatch.setattr(kv.KVzipPress, "_scores", lambda *args: ticks.append(0.0) or scores(*args))
     swept = pipe.compress_many(TEXT, [kv.Variant(FittedPress(ratio, ZIP, steps=0)) for ratio in (0.5, 0.9)])
     assert [timing.scoring for _, timing in swept] == [1, 1]

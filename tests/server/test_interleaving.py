@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvpress_like.generate import interleaving
+from kvpress_like.engine import interleaving
 
 from ..tiny import TEXT
 from .serving import CHAT, PATIENCE, serving, wait_for

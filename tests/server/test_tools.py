@@ -9,9 +9,9 @@ import jsonschema
 import pytest
 import torch
 
-from kvpress_like.model.calls import FORMATS
+from kvpress_like.inputs.tool_calls import FORMATS
 
-from ..generate.test_grammar import SCHEMA, TOO_LARGE
+from ..engine.test_grammar import SCHEMA, TOO_LARGE
 from ..model.templates import TEMPLATES, pipeline_for, tokenizer_for
 from ..model.templates import saying as scripted_with
 from ..model.test_splitting import WRITERS

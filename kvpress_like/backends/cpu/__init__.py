@@ -5,8 +5,8 @@ import sys
 
 import torch
 
-from ...errors import attempt
 from ...model.runner import Runner
+from ...support.errors import attempt
 from ..base import Backend, UnavailableError
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...errors import attempt
 from ...kv.entries import Entries
 from ...model.attention import AttentionParams
-from ...model.probe import TRIAL_ERRORS
+from ...model.layers.probe import TRIAL_ERRORS
+from ...model.parity import relative_errors
 from ...model.runner import Runner
 from ...model.shadow import foreign_code
-from ...model.trial import relative_errors
+from ...support.errors import attempt
 from ..base import Backend, through_modules
 from ..sources import Sources
 from ..tails import Span, Tails

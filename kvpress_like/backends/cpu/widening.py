@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...internals.pytorch import replace_weights, tree_map
-from ...model.mixers import is_mixer
+from ...model.layers.mixers import is_mixer
 from .linear import FEW_ROWS
 
 SMALL = 2**18  # values in a module that is widened for each call, however few its tokens

@@ -5,9 +5,9 @@ from importlib.util import find_spec
 
 import torch
 
-from ...errors import attempt
 from ...model.cards import VOLTA, computes_in, generation, is_nvidia
 from ...model.runner import Runner
+from ...support.errors import attempt
 from ..base import Backend, UnavailableError
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)

@@ -6,10 +6,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ...errors import attempt
 from ...internals.pytorch import dense_flash_on_cuda, efficient_on_cuda
 from ...model.attention import AttentionParams
 from ...model.cards import computes_in, has_flash, is_nvidia
+from ...support.errors import attempt
 from ..reference.partial import Kernel, attend, attend_in_two
 from .varlen import LARGEST_HEAD, TOLERANCE
 

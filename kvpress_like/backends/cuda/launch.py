@@ -13,7 +13,7 @@ from ...kv.bits import Bits
 from ...kv.entries import PLACE, Entries
 from ...kv.quantized import quantize
 from ...model.attention import AttentionParams
-from ...model.probe import LayerSpec
+from ...model.layers.probe import LayerSpec
 from ..reference.step import ReferenceAttention
 from ..tails import Span, Tails
 from .kernels import attend_shares, merge_shares

@@ -12,10 +12,10 @@ from transformers import AttentionInterface
 
 from ...internals.pytorch import mark_dynamic
 from ...model.attention import Call, Pass, current_pass, running
-from ...model.rope import follow_rope_lengths
+from ...model.layers.rope import follow_rope_lengths
+from ...model.layers.temperature import follow_positions
 from ...model.runner import Runner
 from ...model.shadow import shadow_of
-from ...model.temperature import follow_positions
 from .experts import batch_experts
 from .launch import KernelAttention
 

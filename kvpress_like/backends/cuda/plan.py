@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...kv.bits import Bits
-from ...model.probe import LayerSpec
+from ...model.layers.probe import LayerSpec
 from ..base import end_to_end
 from ..sources import Sources
 from ..tails import Span

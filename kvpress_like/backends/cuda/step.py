@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from triton import TritonError
 
-from ...errors import attempt
 from ...kv.bits import Bits
-from ...model.probe import TRIAL_ERRORS
+from ...model.layers.probe import TRIAL_ERRORS
+from ...model.parity import relative_errors
 from ...model.runner import Runner
 from ...model.shadow import foreign_code
-from ...model.trial import relative_errors
+from ...support.errors import attempt
 from ..base import Backend, through_modules
 from ..reference.step import ReferenceAttention
 from ..tails import Span

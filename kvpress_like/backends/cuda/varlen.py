@@ -12,11 +12,11 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from ...errors import attempt
 from ...internals.pytorch import flash_on_cuda
 from ...kv.entries import PLACE, Entries
 from ...model.attention import AttentionParams
 from ...model.cards import has_flash
+from ...support.errors import attempt
 from ..reference.causal import attend_causally
 
 LARGEST_HEAD = 256

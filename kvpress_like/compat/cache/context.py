@@ -12,15 +12,15 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
 from ...compress.options import snapshot
-from ...generate.batch import StepInput
+from ...engine.batch import StepInput
 from ...internals.pytorch import write_count
 from ...kv.context import CompressedContext
 from ...model.attention import Pass, running, without_cudnn
 from ...model.cache import cache_in, fork, nbytes
 from ...model.runner import Runner
 from ...model.shadow import shadow_of
-from ...namesakes import ours
 from ...press import BasePress, Needs
+from ...support.namesakes import ours
 from .hooks import opened
 from .layers import kept_of
 from .model_call import PressScope

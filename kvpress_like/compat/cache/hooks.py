@@ -19,8 +19,8 @@ from ...model.blocks import Rotary
 from ...model.cache import cache_in
 from ...model.runner import Runner
 from ...model.shadow import OurHooks, unwrapped
-from ...namesakes import ours
 from ...press import BasePress, Needs
+from ...support.namesakes import ours
 from .intercept import intercept, this_thread, withdraw
 from .layer_call import LayerCall, finish
 from .model_call import ModelCall, PressScope

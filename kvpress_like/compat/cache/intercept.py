@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...internals.transformers import wrapped_attention
 from ...model.attention import Call
-from ...switch import SharedSwitch
+from ...support.switch import SharedSwitch
 
 Handler = Callable[[Call, Callable[..., Any]], tuple[Tensor, Tensor | None]]
 """Takes the call and the model's own function. Gives the output [B, T, H·G, dv], and the weights if it has them."""

@@ -16,12 +16,12 @@ from ...internals.transformers import STORED_TENSORS, attention_name, is_quantiz
 from ...kv.entries import PLACE, Entries, owned
 from ...layer import Layer, Tokens
 from ...model.attention import Call, without_cudnn
-from ...model.mixers import state_in
+from ...model.layers.mixers import state_in
+from ...model.layers.temperature import reads_cache_length
 from ...model.runner import own_settings
-from ...model.temperature import reads_cache_length
-from ...namesakes import ours
 from ...prefill import Prefill
 from ...press import BasePress, Needs
+from ...support.namesakes import ours
 from ...utils import extract_keys_and_values
 from ..matching import ordered, traced, unmasked
 from .layers import Held, Kept, RaggedLayer, attend_rows, columns, kept_of, note, refill, store

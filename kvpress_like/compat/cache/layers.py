@@ -23,7 +23,7 @@ from ... import backends
 from ...internals.transformers import dequantized, empty_layer, is_quantized
 from ...kv.entries import Entries
 from ...model.attention import AttentionParams, Call
-from ...model.probe import LayerSpec
+from ...model.layers.probe import LayerSpec
 from ...model.runner import Runner, own_settings
 from .intercept import intercept, this_thread
 

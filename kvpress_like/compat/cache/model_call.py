@@ -15,9 +15,9 @@ from torch.nn.utils.rnn import pad_sequence
 from ...kv.entries import Entries
 from ...model.cache import cache_in
 from ...model.runner import Runner
-from ...namesakes import ours
 from ...prefill import Progress, no_progress
 from ...press import BasePress, Needs
+from ...support.namesakes import ours
 from .intercept import this_thread
 from .layers import KEPT, Kept, RaggedLayer, columns, kept_of, lay_out, real_tokens
 

@@ -8,21 +8,21 @@ import torch
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from ...checks import check_type
 from ...compress.compressor import Compressor
 from ...compress.options import PrefillOptions, Variant, snapshot
+from ...inputs.prompts import ContextPrompt
 from ...internals.pytorch import write_count
 from ...internals.transformers import empty_layer, is_quantized
 from ...kv.context import CompressedContext
 from ...kv.entries import Entries, owned
 from ...model.attention import Pass, running
 from ...model.cache import cache_in, fork, nbytes
-from ...model.prompts import ContextPrompt
 from ...model.runner import Runner
 from ...model.shadow import body_of, shadow_of
-from ...namesakes import ours
 from ...prefill import no_progress
 from ...press import BasePress, Needs
+from ...support.checks import check_type
+from ...support.namesakes import ours
 from .context import CacheContext, SharedContext
 from .hooks import opened
 from .layer_call import settle

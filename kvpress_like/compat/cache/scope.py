@@ -9,13 +9,13 @@ import torch
 from transformers import AutoTokenizer
 
 from ...compress.pressing import PER_LAYER
+from ...inputs.prompts import Prompts
 from ...model.architecture import per_architecture
 from ...model.cache import cache_in
-from ...model.prompts import Prompts
+from ...model.parity import examine
 from ...model.runner import ModelInfo, Runner, own_settings
-from ...model.trial import examine
-from ...namesakes import ours
 from ...press import BasePress, Needs, Staged
+from ...support.namesakes import ours
 from ...utils import extract_keys_and_values
 from .hooks import ModelHooks, opened, run_hook
 from .intercept import this_thread

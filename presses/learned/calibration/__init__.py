@@ -8,11 +8,11 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from kvpress_like.checks import check_int, check_type
-from kvpress_like.engine import Engine
-from kvpress_like.namesakes import ours
+from kvpress_like.engine.engine import Engine
 from kvpress_like.prefill import Progress
 from kvpress_like.press import BasePress
+from kvpress_like.support.checks import check_int, check_type
+from kvpress_like.support.namesakes import ours
 
 from ..artefact import Artefact, folder_for, write
 from ..base import Learned, PathLike, shape_of

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from kvpress_like.checks import suggest
 from kvpress_like.press import BasePress, ScorerPress
+from kvpress_like.support.checks import suggest
 
 from ...registry import PRESSES
 from ..duo import DuoAttentionPress

@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from kvpress_like.compress.options import PrefillOptions, Variant
-from kvpress_like.engine import Engine
+from kvpress_like.engine.engine import Engine
+from kvpress_like.inputs.prompts import ContextPrompt, Prompts
 from kvpress_like.layer import Layer
-from kvpress_like.model.prompts import ContextPrompt, Prompts
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import BasePress, Needs
 

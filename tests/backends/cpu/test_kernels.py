@@ -18,8 +18,8 @@ from kvpress_like.backends.tails import Span, Tails
 from kvpress_like.kv.entries import PLACE, Entries
 from kvpress_like.kv.quantized import quantize
 from kvpress_like.model.attention import AttentionParams
-from kvpress_like.model.probe import LayerSpec
-from kvpress_like.model.rope import RopeLayout
+from kvpress_like.model.layers.probe import LayerSpec
+from kvpress_like.model.layers.rope import RopeLayout
 
 CPU = torch.device("cpu")
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])

@@ -7,8 +7,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from kvpress_like.model.probe import LayerSpec
-from kvpress_like.model.rope import RopeLayout
+from kvpress_like.model.layers.probe import LayerSpec
+from kvpress_like.model.layers.rope import RopeLayout
 
 ON_CARD = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_CARD else "cpu")

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import kvpress_like as kv
-from kvpress_like.generate.sampling import choose
-from kvpress_like.generate.scheduler import Request
+from kvpress_like.engine.sampling import choose
+from kvpress_like.engine.scheduler import Request
 
-from ...generate.scripted import END, PIECES, A, B, Case
+from ...engine.scripted import END, PIECES, A, B, Case
 from ...tiny import TEXT, tiny_model
 from .layouts import PRETENDING, pipeline_on
 from .pretend import pretend_cards

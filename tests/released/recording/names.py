@@ -6,7 +6,7 @@ import pkgutil
 import sys
 
 import kvpress_like as kv
-from kvpress_like import request
+from kvpress_like.frontend import request
 from kvpress_like.presses.registry import PRESSES
 
 from ..api import declared, describe, spelled

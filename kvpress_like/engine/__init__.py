@@ -1,0 +1,1 @@
+"""From token ids to answers: the scheduler and its decode loop, the batch, sampling and stopping."""

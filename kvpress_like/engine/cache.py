@@ -1,0 +1,166 @@
+"""What one row attends to, a context and a tail, and when the tail is folded into a new context."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..compress.ceiling import Ceiling
+from ..compress.contexts import holding, n_shared
+from ..compress.growth import Growth
+from ..compress.pressing import may_sleep, n_queries
+from ..kv.context import CompressedContext
+from ..kv.state import State
+from ..press import Step
+from ..support.namesakes import ours
+from .batch import Batch, StepInput, Waking
+
+
+@dataclass(frozen=True)
+class SequenceCeiling:
+    """How a row keeps to `max_cache_bytes`."""
+
+    growth: Growth
+    whole_turn: bool = False
+    """Whether the context gives way to the answer as it does to the question, as a chat's history does."""
+
+    @property
+    def sizes(self) -> Ceiling:
+        assert self.growth.ceiling is not None
+        return self.growth.ceiling
+
+
+class SequenceCache:
+    """A call is `make_room`, `feed`, the batch's step, and `advance`. Only `advance` cannot be repeated.
+
+    The batch knows the row by this object.
+    """
+
+    def __init__(
+        self,
+        context: CompressedContext,
+        prompt: Sequence[int],
+        seed: int | None = None,
+        ceiling: SequenceCeiling | None = None,
+    ) -> None:
+        self.seed, self.ceiling = seed, ceiling and replace(ceiling, growth=ceiling.growth.on(context))
+        self._n_prompt = context.n_tokens + len(prompt)
+        self.nbytes = self.peak_bytes = context.nbytes
+        self._begin(context, prompt)
+
+    def _begin(self, context: CompressedContext, ids: Sequence[int]) -> None:
+        self._began, self._calls = context.n_tokens, list[int]()
+        self._states: list[dict[str, Any]] = [{} for _ in context.layers]
+        self._waking: Waking | None = None
+        self._hold(context, ids)
+
+    def _hold(self, context: CompressedContext, ids: Sequence[int]) -> None:
+        self.context, self.ids, self.n_tail = context, list(ids), 0
+        """`ids` follow the context, and the first `n_tail` of them have their entries in the tail."""
+        self._state: State | None = None
+        """What the tail has left in the mixers of a hybrid model."""
+        self._new_state: dict[int, Any] = {}
+        self._room = sys.maxsize if self.ceiling is None else self.ceiling.sizes.room(context)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it must fold before it reads on."""
+        return len(self.ids) > self._room
+
+    def make_room(self, batch: Batch, ahead: int = 0) -> int:
+        """Fold until the tokens not yet read fit the tail. Gives the room after them.
+
+        A turn that is to stay whole also makes room for `ahead` more, where it can.
+        """
+        while (ceiling := self.ceiling) is not None and len(self.ids) + ahead * ceiling.whole_turn > self._room:
+            self._press_context(batch, ceiling, ahead * ceiling.whole_turn)
+            if len(self.ids) <= self._room:
+                break
+            if self.n_tail < self._room:  # a long question goes through the tail piece by piece
+                self._read(batch, self._room)
+            grown = self.grown(batch)
+            room = ceiling.sizes.tail(grown.n_tokens)
+            folded = ceiling.growth.extended(grown, room=room, n_prompt=self._n_prompt, earlier=self.context)
+            self._go_on(batch, folded, self.n_tail)
+        return self._room - len(self.ids)
+
+    def feed(self, draft: Sequence[int] = (), n_logits: int = 1, stop: int | None = None) -> StepInput:
+        """The tokens not yet read, up to `stop`, and then the draft."""
+        tokens = [*self.ids[self.n_tail : stop], *draft]
+        self._waking, room = self._wakes(tokens), None if self.ceiling is None else self._room
+        self._new_state = {}
+        settings = self.seed, room, self._waking, self._state, self._new_state
+        return StepInput(self, self.context, self.n_tail, tokens, n_logits, *settings)
+
+    def advance(self, batch: Batch, tokens: Sequence[int]) -> None:
+        """The call has run, and these tokens come next. All but the last were in its draft."""
+        self.ids += tokens
+        self._filled(batch, len(self.ids) - 1)
+
+    def grown(self, batch: Batch) -> CompressedContext:
+        """The context and the tail as one context, with nothing evicted."""
+        batch = batch.of(self.context)
+        ids, layers = self.ids[: self.n_tail], batch.entries(self, self.context, self.n_tail)
+        state = self._state or self.context.state
+        return holding(batch.runner, self.context, (*self.context.token_ids, *ids), layers, state=state)
+
+    def finish(self, batch: Batch, origin: CompressedContext, ids: Sequence[int]) -> CompressedContext:
+        """`origin` followed by these ids. What the row has read serves as far as it agrees with them."""
+        folded = self.context.token_ids[self._began :]
+        shared = n_shared([*folded, *self.ids[: self.n_tail]], ids) - len(folded)
+        if origin.n_tokens != self._began or shared < (self.n_tail if self.context.state else 0):
+            batch.release(self)
+            self._begin(origin, ids)
+        else:
+            self.ids, self.n_tail = list(ids[len(folded) :]), shared
+        if self.n_tail < len(self.ids):
+            self.make_room(batch)
+            self._read(batch, len(self.ids))
+        return self.grown(batch)
+
+    def weighs(self, nbytes: int) -> None:
+        self.nbytes, self.peak_bytes = nbytes, max(self.peak_bytes, nbytes)
+
+    def _read(self, batch: Batch, stop: int) -> None:
+        batch.step([self.feed(stop=stop)])
+        self._filled(batch, stop)
+
+    def _filled(self, batch: Batch, n_tail: int) -> None:
+        self._calls += [n_tail - self.n_tail] if self.context.decode_press is not None else []
+        self.n_tail, self._state = n_tail, self._new_state
+        self.weighs(batch.of(self.context).nbytes(self, self.context, n_tail))
+        if self._waking is not None:
+            context, self._calls, self._waking = self._waking.result, [], None
+            assert context is not None
+            self._go_on(batch, context if self.ceiling is None else self.ceiling.growth.within(context), n_tail)
+
+    def _go_on(self, batch: Batch, context: CompressedContext, n_folded: int) -> None:
+        """From a new context, with an empty tail."""
+        batch.release(self)
+        self._hold(context, self.ids[n_folded:])
+        self.weighs(context.nbytes)
+
+    def _press_context(self, batch: Batch, ceiling: SequenceCeiling, ahead: int) -> None:
+        """Let the context alone give way to a question or a turn that can stay whole, which is then read anew."""
+        context = self.context
+        usual, most = ceiling.sizes.tail(context.n_tokens), ceiling.sizes.longest_turn(context)
+        if context.n_tokens == self._began and len(self.ids) <= most and (ceiling.whole_turn or not self.n_tail):
+            room = min(most, max(usual, len(self.ids) + ahead + usual // 2))
+            if room > self._room:
+                self._go_on(batch, ceiling.growth.extended(context, room=room), 0)
+
+    def _wakes(self, tokens: Sequence[int]) -> Waking | None:
+        """What the batch needs if the decode-time press acts after this call."""
+        context, press = self.context, self.context.decode_press
+        if press is None or context.on_cache:
+            return None
+        added, calls = self.n_tail + len(tokens), (*self._calls, len(tokens))
+        lengths = (sum(entries.lengths) / len(entries.lengths) + added for entries in context.layers.values())
+        steps = (Step(length, context.end + added, tokens, len(calls)) for length in lengths)
+        if may_sleep(press) and not any(map(ours(press).wakes, steps, self._states)):
+            return None
+        count = n_queries(press)
+        n_again = self.n_tail if count is None else max(0, min(self.n_tail, count - len(tokens)))
+        if n_again and context.state:  # a state cannot go back, so the whole tail runs again from the context's
+            n_again = self.n_tail
+        return Waking(self.ids[: self.n_tail], n_again, calls, self._states)

@@ -1,0 +1,175 @@
+"""From logits to tokens, on the logits' device: the same few operators for any number of rows, and one read."""
+
+import random
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .sequence import SequenceState
+
+EXCLUDED = -1e30  # processors exclude ids with −inf or with the least finite number
+NOISE_BITS = 24
+
+
+class Choice(NamedTuple):
+    """One token to choose: the one after a row's answer and the first `n_drafted` tokens of its draft."""
+
+    row: SequenceState
+    n_drafted: int
+
+    @property
+    def number(self) -> int:
+        return len(self.row.token_ids) + self.n_drafted
+
+    def ids(self) -> np.ndarray:
+        """All the tokens before it."""
+        row = self.row
+        return np.concatenate([row.context.token_tensor.numpy(), row.cache.ids + row.draft[: self.n_drafted]])
+
+    def recent(self, ids: np.ndarray) -> np.ndarray:
+        """Those of the ids that the penalties look at."""
+        window = self.row.options.repeat_last_n
+        return ids if window is None else ids[max(0, len(ids) - window) :]
+
+
+def choose(rows: Sequence[SequenceState], logits: Tensor) -> list[list[tuple[int, float]]]:
+    """For each row, the token and its log-probability after its last token and after each token of its draft.
+
+    A token is chosen as it would be without speculation, and the draft only decides which choices are kept. So
+    speculation changes neither the distribution nor, with a seed, the draws.
+    """
+    choices = [Choice(row, n) for row in rows for n in range(len(row.draft) + 1)]
+    logits = logits.float()
+    scores = _constrained(_shifted(_penalised(logits, choices), choices), choices)
+    tokens = _pick(scores, choices)
+    accepted = True
+    for at, choice in enumerate(choices):
+        # A processor may keep state, so it must never see a draft that was rejected.
+        if choice.row.options.logits_processor and (accepted or not choice.n_drafted):
+            tokens[at] = _pick(_processed(scores[at : at + 1].clone(), choice), [choice])[0]
+            accepted = choice.row.draft[choice.n_drafted :][:1] == [int(tokens[at])]
+    logprobs = logits.log_softmax(-1)
+    _note_likeliest(logprobs, choices)
+    logprobs = logprobs.gather(1, tokens[:, None])[:, 0]
+    chosen = ((int(token), logprob) for token, logprob in torch.stack([tokens.float(), logprobs], 1).tolist())
+    return [list(islice(chosen, len(row.draft) + 1)) for row in rows]
+
+
+def _penalised(logits: Tensor, choices: Sequence[Choice]) -> Tensor:
+    penalties = np.array([choice.row.options.repetition_penalty for choice in choices], np.float32)
+    if (penalties == 1).all():
+        return logits
+    seen = np.zeros(logits.shape, bool)
+    for at in np.flatnonzero(penalties != 1).tolist():
+        seen[at, choices[at].recent(choices[at].ids())] = True
+    penalty = _beside(logits, penalties[:, None])
+    return torch.where(_beside(logits, seen), torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+
+def _shifted(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
+    """`logit_bias`, and the penalties for tokens of the answer."""
+    options = [choice.row.options for choice in choices]
+    shifted = [at for at, one in enumerate(options) if one.logit_bias or one.presence_penalty or one.frequency_penalty]
+    if not shifted:
+        return scores
+    shifts = np.zeros(scores.shape, np.float32)
+    for at in shifted:
+        (row, n_drafted), one = choices[at], options[at]
+        answer = np.array(row.token_ids + row.draft[:n_drafted], np.int64)
+        ids, counts = np.unique(choices[at].recent(answer), return_counts=True)
+        shifts[at, list(one.logit_bias)] = list(one.logit_bias.values())
+        shifts[at, ids] -= one.presence_penalty + one.frequency_penalty * counts
+    return scores + _beside(scores, shifts)
+
+
+def _constrained(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
+    """Once a draft has left the grammar, the choices after it are never kept, and so need no mask."""
+    guided = [(at, row) for at, (row, n_drafted) in enumerate(choices) if row.guide is not None and not n_drafted]
+    if not guided:
+        return scores
+    banned = np.zeros(scores.shape, bool)
+    for at, row in guided:
+        allowed = row.guide.allowed(row.token_ids, row.draft)[:, : scores.shape[1]]
+        banned[at : at + len(allowed)] = True
+        banned[at : at + len(allowed), : allowed.shape[1]] = ~allowed
+    return scores.masked_fill(_beside(scores, banned), -torch.inf)
+
+
+def _note_likeliest(logprobs: Tensor, choices: Sequence[Choice]) -> None:
+    """Those of a rejected draft are overwritten by the next step."""
+    if most := max(choice.row.options.top_logprobs for choice in choices):
+        values, ids = (part.tolist() for part in logprobs.topk(most))
+        for choice, pairs in zip(choices, map(zip, ids, values), strict=True):
+            if count := choice.row.options.top_logprobs:
+                choice.row.top_logprobs[choice.number :] = [dict(islice(pairs, count))]
+
+
+def _processed(scores: Tensor, choice: Choice) -> Tensor:
+    ids = _beside(scores, choice.ids()[None])
+    for processor in choice.row.options.logits_processor:
+        scores = processor(ids, scores)
+    if not (scores > EXCLUDED).any():
+        raise ValueError(f"logits_processor left no token to choose after {choice.number} tokens")
+    return scores
+
+
+def _pick(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
+    masked = [(at, token) for at, one in enumerate(choices) for token in one.row.options.masked_ids(one.number)]
+    if masked:
+        rest = scores.index_put(tuple(_beside(scores, np.array(masked).T)), scores.new_full((), -torch.inf))
+        scores = torch.where(rest.amax(1, keepdim=True) > EXCLUDED, rest, scores)  # it yields if nothing else is left
+    tokens = scores.argmax(-1)
+    if sampled := [at for at, one in enumerate(choices) if one.row.options.do_sample]:
+        index = _beside(scores, np.array(sampled))
+        tokens[index] = _sample(scores[index], [choices[at] for at in sampled])
+    return tokens
+
+
+def _sample(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
+    """Temperature, top-k, top-p and min-p, in Transformers' order and sense."""
+    options, size = [choice.row.options for choice in choices], scores.shape[1]
+    settings = np.array([(max(one.temperature, 1e-30), 1 - one.top_p, one.min_p) for one in options], np.float32)
+    temperature, tail, min_p = _beside(scores, settings.T[..., None])
+    scores = ((scores - scores.amax(1, keepdim=True)) / temperature).nan_to_num(neginf=-torch.inf)
+    if (top_k := np.array([[min(one.top_k, size)] for one in options])).any():
+        best = torch.nn.functional.pad(scores.topk(int(top_k.max())).values, (1, 0), value=-torch.inf)
+        scores = scores.masked_fill(scores < best.gather(1, _beside(scores, top_k)), -torch.inf)
+    if any(one.top_p < 1 for one in options):
+        ascending, order = scores.sort()
+        dropped = (ascending.softmax(-1).cumsum(-1) <= tail) & (tail > 0)
+        dropped[:, -1] = False
+        scores = scores.masked_fill(dropped.scatter(1, order, dropped), -torch.inf)
+    if any(one.min_p for one in options):
+        scores = scores.masked_fill(scores.exp() < min_p, -torch.inf)
+    # The Gumbel maximum, with noise that depends only on the seed and the token's number. Unlike inverting the
+    # cumulative distribution, it hardly ever turns on the rounding differences between one batch and another.
+    seeds = [random.Random(f"{choice.row.seed} {choice.number}").getrandbits(63) for choice in choices]
+    bits = (_twister if scores.is_cpu else _hashed)(seeds, scores) & (2**NOISE_BITS - 1)
+    return (scores - (bits.float() / 2**NOISE_BITS).clamp_(min=1e-20).log_().neg_().log_()).argmax(-1)
+
+
+def _twister(seeds: Sequence[int], scores: Tensor) -> Tensor:
+    """Random bits for each score: the stream that PyTorch's CPU generator gives for each seed."""
+    streams = (np.random.RandomState(seed % 2**32) for seed in seeds)
+    return _beside(scores, np.stack([one.randint(2**32, size=scores.shape[1], dtype=np.int64) for one in streams]))
+
+
+def _hashed(seeds: Sequence[int], scores: Tensor) -> Tensor:
+    """SplitMix64 of each seed and token id, since a GPU would need a launch for each row's own generator."""
+    ids = torch.arange(scores.shape[1], device=scores.device)
+    x = _beside(scores, np.array(seeds)[:, None]) + ids * (0x9E3779B97F4A7C15 - 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)):
+        x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * factor
+    return x >> (64 - NOISE_BITS)
+
+
+def _beside(scores: Tensor, values: Any) -> Tensor:
+    """A blocking copy would wait for all the work that the device has queued.
+
+    Only CUDA has read the source by the time it returns: MPS and XPU would read it after it is freed.
+    """
+    return torch.from_numpy(np.ascontiguousarray(values)).to(scores.device, non_blocking=scores.is_cuda)

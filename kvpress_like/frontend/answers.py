@@ -1,0 +1,80 @@
+"""One call of the pipeline: its inquiries as the scheduler's requests, and their rows as results."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from ..engine.engine import DEFAULT_ROWS, Engine
+from ..engine.scheduler import Prefills, Request
+from .request import Inquiry
+from .source import Source
+
+
+class Answers:
+    def __init__(
+        self, engine: Engine, inquiries: Sequence[Inquiry], batch_size: int | None, finish: Any = None
+    ) -> None:
+        """`finish` is each request's."""
+        prefills = Prefills.WHEN_IDLE if batch_size is None else Prefills.AT_ONCE
+        self._scheduler = engine.scheduler(batch_size or DEFAULT_ROWS, prefills=prefills)
+        self._answers: dict[tuple[Inquiry, int], tuple[str, dict[str, Any]]] = {}
+        self._compression: dict[Inquiry, dict[str, Any]] = {}
+        self._open: dict[Request, tuple[Inquiry, int]] = {}
+        # Items that repeat a text run next to each other, so that they share its prefill.
+        groups: dict[Hashable, list[tuple[Inquiry, int]]] = {}
+        for inquiry in inquiries:
+            for i, context in enumerate(inquiry.contexts):
+                groups.setdefault(context.key if isinstance(context, Source) else context, []).append((inquiry, i))
+        for key, group in enumerate(groups.values()):
+            for inquiry, i in group:
+                prompt, options = inquiry.questions[i] if inquiry.questions else ([], None)
+                context = inquiry.contexts[i]
+                maker = partial(context.make, engine) if isinstance(context, Source) else context
+                self._open[Request(maker, prompt, options, key, inquiry.ceiling, finish)] = inquiry, i
+        self._scheduler.submit(self._open)
+
+    def run(self) -> Iterator[str]:
+        """Yields after each check, with the text that it has made certain. That is of use with one question."""
+        for ended in self._scheduler.run():
+            yield self._collect(ended)
+
+    def _collect(self, ended: Sequence[Request]) -> str:
+        for request in ended:
+            inquiry, i = self._open.pop(request)
+            if i == 0:
+                self._compression[inquiry] = dict(request.compression or {})
+            if request.row is not None:
+                self._answers[inquiry, i] = request.row.answer.text, request.row.details
+        return next((one.row.answer.release() for one in [*ended, *self._scheduler.running] if one.row), "")
+
+    def result(self, inquiry: Inquiry) -> dict[str, Any]:
+        answers = [self._answers[inquiry, i] for i in range(len(inquiry.questions))]
+        texts, details = [text for text, _ in answers], [one for _, one in answers]
+        own = {"answer": texts[0], "details": details[0]} if inquiry.single else {"answers": texts, "details": details}
+        return own | {"compression": self._compression[inquiry]}
+
+
+class Stream(Iterator[str]):
+    """An answer in chunks. Once they are exhausted, `result` is what the plain call would have returned."""
+
+    def __init__(self, answers: Answers, inquiry: Inquiry, on_end: Callable[[], None] | None = None) -> None:
+        self.result: dict[str, Any] | None = None
+        self._on_end = on_end
+        self._running: tuple[Iterator[str], Answers, Inquiry] | None = filter(None, answers.run()), answers, inquiry
+
+    def __next__(self) -> str:
+        if self._running is not None:
+            chunks, answers, inquiry = self._running
+            self._running = None  # an error ends the stream
+            if (chunk := next(chunks, None)) is not None:
+                self._running = chunks, answers, inquiry
+                return chunk
+            if self._on_end is not None:
+                self._on_end()
+            self.close()
+            self.result = answers.result(inquiry)
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stop early, and free the row."""
+        self._running = self._on_end = None

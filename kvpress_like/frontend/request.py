@@ -1,0 +1,221 @@
+"""From a call's arguments to checked jobs. Everything that can be refused is refused here, before any model work."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..compress.options import PrefillOptions, Variant
+from ..config import merged, remembered_variant
+from ..engine import params as decoding
+from ..engine.cache import SequenceCeiling
+from ..engine.engine import Engine
+from ..engine.params import SamplingParams
+from ..inputs.prompts import Context, Messages, chat_images
+from ..kv.context import CompressedContext
+from ..press import Needs
+from ..support.checks import check_type, suggest
+from ..support.namesakes import ours
+from .source import OTHER_WEIGHTS, Source, flag, is_chat, parse_growth, parse_messages, parse_reading, parse_source
+
+PREFILL = frozenset({"press", "ratio", "budget", "bits", "prefill_chunk_size", "max_context_length", "cache"})
+CONTEXT = PREFILL | {"max_cache_bytes", "enable_thinking", "allow_special_tokens", "seed", "progress"} | {OTHER_WEIGHTS}
+CALL = CONTEXT | decoding.NAMES | {"question", "questions", "answer_prefix"}
+
+Rows = list[tuple[list[int], SamplingParams]]
+"""For each question, the ids after the context and the options of its answer."""
+
+
+@dataclass(frozen=True, eq=False)
+class Inquiry:
+    """One context and its questions."""
+
+    contexts: list[Source | CompressedContext]
+    """One for each question, or a lone one. They differ only where a question changes how its context is read."""
+    questions: Rows
+    single: bool
+    ceiling: SequenceCeiling | None = None
+
+
+def check_names(given: Mapping[str, Any], known: frozenset[str], task: str = "compressing") -> None:
+    for name in given:
+        if name in CALL and name not in known:
+            kind = "compressing" if name in CONTEXT else "answering"
+            raise TypeError(f"{name!r} is an option of {kind}, and has no effect on {task}")
+        if name not in known:
+            raise TypeError(f"unknown option {name!r}{suggest(name, known | {'batch_size'})}")
+
+
+def parse_job(engine: Engine, context: Any, defaults: Mapping[str, Any], explicit: Mapping[str, Any]) -> Inquiry:
+    """`defaults` are the pipeline's, and `explicit` the call's and the item's."""
+    check_names(explicit, CALL)
+    given = merged(defaults, explicit)
+    if is_chat(context) and explicit.get("question") is None and explicit.get("questions") is None:
+        context, turn = _split_chat(engine, context, given)
+        given = merged(given, turn)
+    questions, _ = _questions(given)
+    if isinstance(context, str) and questions and not any(map(str.strip, questions)):
+        context = engine.prompts.template.unasked(context)
+    source, ceiling = open_context(engine, context, defaults, explicit)
+    rows, single = parse_rows(engine, source.prompt if isinstance(source, Source) else source, given, explicit)
+    return plan_inquiry(engine, source, rows, single, ceiling)
+
+
+def open_context(
+    engine: Engine, context: Any, defaults: Mapping[str, Any], explicit: Mapping[str, Any]
+) -> tuple[Source | CompressedContext, SequenceCeiling | None]:
+    """What a call's rows start from, and how they keep to a ceiling."""
+    given, source = merged(defaults, explicit), context
+    if not isinstance(context, CompressedContext):
+        source = parse_source(engine, context, given)
+        variant, reading = source.variant, source.reading
+    elif (size := given.get("max_cache_bytes")) is None:
+        return _within_its_ceiling(engine, context, _ready(engine, context, given, explicit), given), None
+    else:
+        source, reading = (
+            _ready(engine, context, given, {**explicit, "press": None}),
+            parse_reading({**given, "cache": None}),
+        )
+        variant = remembered_variant(engine.runner, source, defaults, {**explicit, "max_cache_bytes": size})
+        engine.check(variant, reading, source.n_tokens, source)
+    if variant.max_cache_bytes is None:
+        return source, None
+    growth = engine.growth(variant, reading)
+    return source, SequenceCeiling(growth if isinstance(source, Source) else growth.on(source))
+
+
+def parse_rows(
+    engine: Engine, context: Context, given: Mapping[str, Any], explicit: Mapping[str, Any]
+) -> tuple[Rows, bool]:
+    """The rows, and whether there was one `question` and no list."""
+    questions, single = _questions(given)
+    prefix = "" if given.get("answer_prefix") is None else given["answer_prefix"]
+    check_type("answer_prefix", prefix, str, "a string")
+    options = _options(engine, given, len(questions))
+    for name, text in (("answer_prefix", prefix), *(("the question", one) for one in questions)):
+        if engine.prompts.excerpt(text, positions := engine.runner.position_limit) is not text:
+            raise ValueError(f"{name} has more tokens than the model's {positions} positions")
+    if explicit.get("enable_thinking") is not None and flag(explicit, "enable_thinking") != context.enable_thinking:
+        context = engine.prompts.switched(context)
+    prompts = (engine.prompts.question(q, context, prefix, flag(given, "allow_special_tokens")) for q in questions)
+    return list(zip(prompts, options, strict=True)), single
+
+
+def plan_inquiry(
+    engine: Engine,
+    source: Source | CompressedContext,
+    rows: Rows,
+    single: bool,
+    ceiling: SequenceCeiling | None = None,
+    margin: int = 0,
+) -> Inquiry:
+    """Check each row, and choose its context. `margin` is how many tokens are to follow the answer."""
+    if isinstance(source, Source):
+        n_tokens, rolls_back = len(source.prompt.token_ids), engine.supports_rollback(source.variant, source.reading)
+    else:
+        n_tokens, rolls_back = source.n_tokens, source.supports_rollback
+    if ceiling is not None:
+        most = max((len(prompt) + options.max_new_tokens + margin for prompt, options in rows), default=0)
+        ceiling.sizes.check(n_tokens, answering=True, n_more=most)
+        rolls_back &= not ceiling.growth.variant.needs & Needs.STEPS
+    start = (
+        engine.check(source.variant, source.reading, n_tokens) if isinstance(source, Source) else source.next_position
+    )
+    for prompt, options in rows:
+        engine.check_row(start + margin, prompt, options, rolls_back, ceiling)
+    if ceiling is not None and not ceiling.sizes.holds(n_tokens, most):
+        ceiling.growth.check_replays(start + most)
+    shapes = [(start + len(prompt), len(prompt) + options.max_new_tokens) for prompt, options in rows] or [(start, 0)]
+    if isinstance(source, Source) and source.reading.cache is not None:  # it holds one context
+        shapes = [max(shapes)] * len(shapes)
+    contexts, alike = [_for_row(engine, source, ceiling, *shape) for shape in shapes], dict[Any, Source]()
+    for i, one in enumerate(contexts):
+        if isinstance(one, Source):  # one object for equal ones, whose key is made once
+            contexts[i] = alike.setdefault((one.reading.rope_length, one.reading.room), one)
+    return Inquiry(contexts, rows, single, ceiling)
+
+
+def _for_row(
+    engine: Engine, source: Source | CompressedContext, ceiling: SequenceCeiling | None, length: int, n_more: int
+) -> Source | CompressedContext:
+    """For a prompt that ends at position `length`, in a row that may add `n_more` tokens to its context.
+
+    Under a ceiling a context leaves the same room for every question, so that they can share it.
+    """
+    if isinstance(source, Source):
+        reading, n_tokens = engine.for_prompt(source.reading, length), len(source.prompt.token_ids)
+        if ceiling is not None and not ceiling.sizes.holds(n_tokens, min(n_more, room := ceiling.sizes.tail(n_tokens))):
+            reading = replace(reading, room=room)
+        return source if reading is source.reading else replace(source, reading=reading)
+    if ceiling is None or ceiling.whole_turn:
+        return source
+    if ceiling.sizes.room(source) >= min(n_more, room := ceiling.sizes.tail(source.n_tokens)):
+        return source
+    growth = ceiling.growth
+    return Source(engine.prompts.continued("", source), growth.variant, replace(growth.options, room=room), source)
+
+
+def _questions(given: Mapping[str, Any]) -> tuple[Sequence[str], bool]:
+    question, questions = given.get("question"), given.get("questions")
+    if questions is None:
+        question = "" if question is None else question
+        check_type("question", question, str, "a string (for several, use questions=[...])")
+        return [question], True
+    if question is not None:
+        raise ValueError("give question or questions, not both")
+    questions = questions.tolist() if hasattr(questions, "tolist") else questions
+    if not isinstance(questions, list | tuple) or not all(isinstance(one, str) for one in questions):
+        raise TypeError(f"questions must be a list of strings (for one, use question=...), not {questions!r:.60}")
+    return questions, False
+
+
+def _options(engine: Engine, given: Mapping[str, Any], count: int) -> list[SamplingParams]:
+    own = {name: value for name, value in given.items() if name in decoding.NAMES}
+    budgets = own.get("max_new_tokens")
+    if not isinstance(budgets, list | tuple):
+        return [engine.options(own)] * count
+    if len(budgets) != count:
+        raise ValueError(f"max_new_tokens has {len(budgets)} values for {count} questions")
+    return [engine.options(own | {"max_new_tokens": budget}) for budget in budgets]
+
+
+def _ready(
+    engine: Engine, context: CompressedContext, given: Mapping[str, Any], explicit: Mapping[str, Any]
+) -> CompressedContext:
+    """A context that is compressed already. The pipeline's defaults for a prefill do not apply to it."""
+    for name in sorted(PREFILL - {"press"}):
+        if explicit.get(name) is not None:
+            raise ValueError(f"{name} cannot apply to a context that is already compressed: give it to compress()")
+    context, press = engine.adopt(context, flag(given, OTHER_WEIGHTS)), explicit.get("press")
+    if press is None or press == context.decode_press:
+        return context
+    engine.check(Variant(press), PrefillOptions(), 0)
+    if ours(press).needs & (Needs.LAYERS | Needs.CONTEXT | Needs.HOOK) or context.decode_press or context.on_cache:
+        raise ValueError("press cannot apply to a context that is already compressed: give it to compress()")
+    return engine.under(context, press)
+
+
+def _within_its_ceiling(
+    engine: Engine, made: CompressedContext, ready: CompressedContext, given: Mapping[str, Any]
+) -> CompressedContext:
+    """Pressed again if this model's wider dtype has taken it past the `max_cache_bytes` that it was made with."""
+    size = made.recipe and made.recipe.max_cache_bytes
+    if not size or ready.nbytes <= max(size, made.nbytes):
+        return ready
+    return parse_growth(engine, ready, None, {}, {name: given.get(name) for name in ("seed", "progress")}).make(engine)
+
+
+def _split_chat(engine: Engine, messages: Messages, given: Mapping[str, Any]) -> tuple[Messages, dict[str, str]]:
+    """The last user turn is the question. An assistant turn after it is the start of the answer."""
+    history, turn = list(parse_messages(engine, messages)), {}
+    if history[-1]["role"] == "assistant":
+        if given.get("answer_prefix"):
+            raise ValueError("give answer_prefix or a last assistant message, not both")
+        if chat_images(history[-1:]):
+            raise ValueError("a last assistant message is the start of the answer, and cannot hold an image")
+        turn["answer_prefix"] = history.pop()["content"]
+    if not history or history[-1]["role"] != "user":
+        raise ValueError("chat messages must end with a user turn, which is the question, or come with question=...")
+    start, question = engine.prompts.split_turn(history.pop()["content"])
+    return [*history, *start], turn | {"question": question}

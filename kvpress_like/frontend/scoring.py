@@ -1,0 +1,93 @@
+"""`pipe.score`: the model's log-probabilities of given continuations."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..config import merged, remembered_variant
+from ..engine.cache import SequenceCache, SequenceCeiling
+from ..engine.engine import Engine
+from ..engine.forcing import forced
+from ..kv.context import CompressedContext
+from ..support.errors import not_finite
+from .request import CONTEXT, check_names, open_context, parse_job, plan_inquiry
+from .source import Source, flag, is_chat
+
+NAMES = CONTEXT | {"answer_prefix"}
+
+
+def score(
+    engine: Engine,
+    context: Any,
+    continuations: Sequence[str],
+    question: str | None,
+    defaults: Mapping[str, Any],
+    explicit: Mapping[str, Any],
+    batch_size: int,
+) -> list[dict[str, Any]]:
+    check_names(explicit, NAMES, "scoring")
+    defaults = {name: value for name, value in defaults.items() if name in NAMES}
+    answers = _encoded(engine, continuations, flag(merged(defaults, explicit), "allow_special_tokens"))
+    longest = max(map(len, answers), default=0)
+    if question is not None or is_chat(context):
+        job = parse_job(engine, context, defaults, {**explicit, "question": question, "max_new_tokens": longest})
+        [source], [(prompt, options)] = job.contexts, job.questions
+        ready = source.make(engine) if isinstance(source, Source) else source
+    else:
+        if explicit.get("answer_prefix"):
+            raise ValueError("answer_prefix needs a question: without one, make it part of the context")
+        # The context's last token is read again, since its logits give the continuation's first token.
+        opened, growth = open_context(engine, context, defaults, explicit)
+        ids = opened.prompt.token_ids if isinstance(opened, Source) else opened.token_ids
+        if not ids:
+            raise ValueError("the context is empty, so nothing comes before the continuation's first token")
+        prompt, seed = [ids[-1]], merged(defaults, explicit).get("seed")
+        options = engine.options({"max_new_tokens": max(0, longest - 1), "seed": seed})
+        if isinstance(opened, Source) and not engine.can_cut(opened.variant, opened.reading, len(ids)):
+            opened = replace(opened, prompt=replace(opened.prompt, token_ids=ids[:-1]))
+        job = plan_inquiry(engine, opened, [(prompt, options)], True, growth)
+        [source] = job.contexts
+        ready = _first(engine, source.make(engine) if isinstance(source, Source) else source, len(ids) - 1)
+    results = score_ids(engine, ready, prompt, answers, options.seed, job.ceiling, batch_size)
+    return [{key: result[key] for key in ("token_ids", "logprobs", "is_greedy")} for result in results]
+
+
+def score_ids(
+    engine: Engine,
+    context: CompressedContext,
+    prompt: Sequence[int],
+    answers: Sequence[Sequence[int]],
+    seed: int | None,
+    ceiling: SequenceCeiling | None,
+    batch_size: int,
+) -> list[dict[str, Any]]:
+    """`pipe.score` in terms of token ids, with the bytes that each row held. The prompt cannot be empty."""
+    results: list[dict[str, Any]] = [{"token_ids": answer, "logprobs": [], "is_greedy": True} for answer in answers]
+    for first in range(0, len(answers), batch_size):
+        group = results[first : first + batch_size]
+        rows = [(SequenceCache(context, prompt, seed, ceiling), one["token_ids"]) for one in group]
+        for i, tokens, logprobs in forced(engine.backend, rows):
+            found = logprobs.gather(1, torch.tensor(tokens, device=logprobs.device)[:, None])[:, 0]
+            if found.isnan().any():
+                raise not_finite("logits")
+            group[i]["logprobs"] += found.tolist()
+            group[i]["is_greedy"] &= logprobs.argmax(-1).tolist() == list(tokens)
+        for result, (cache, _) in zip(group, rows, strict=True):
+            result |= {"peak_cache_bytes": cache.peak_bytes, "final_cache_bytes": cache.nbytes}
+    return results
+
+
+def _encoded(engine: Engine, continuations: Any, allowed: bool) -> list[list[int]]:
+    if not isinstance(continuations, list | tuple) or not all(isinstance(one, str) for one in continuations):
+        raise TypeError(f"continuations must be a list of strings, not {continuations!r:.60}")
+    return [engine.prompts.encode(engine.prompts.escape(text, allowed)) for text in continuations]
+
+
+def _first(engine: Engine, context: CompressedContext, n_tokens: int) -> CompressedContext:
+    if context.n_tokens <= n_tokens:
+        return context
+    if context.on_cache:
+        raise ValueError("a context that is held in a Transformers Cache needs a question: give one, or give the text")
+    return engine.rewound(context, n_tokens, lambda: engine.growth(remembered_variant(engine.runner, context, {}, {})))

@@ -1,0 +1,225 @@
+"""From a call's arguments to a context that is still to be made: from a text, or by growing another context."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ..compress.options import PrefillOptions, Variant
+from ..config import chosen_variant, for_growth, for_ids, remembered_variant
+from ..engine.engine import Engine
+from ..inputs.content import Content, images_of, parse_content
+from ..inputs.prompts import Allowed, Context, ContextPrompt, Messages, chat_images, open_turn
+from ..kv.context import CompressedContext
+from ..model.vision.images import images_in
+from ..support.checks import check_int, check_type
+from ..support.namesakes import ours
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+OTHER_WEIGHTS = "allow_other_weights"
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A context that is still to be read."""
+
+    prompt: ContextPrompt
+    variant: Variant
+    reading: PrefillOptions
+    base: CompressedContext | None = None
+    """The context that the prompt's tokens, if it has any, are read onto."""
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for sources that one prefill serves."""
+        prompt, variant, reading = self.prompt, self.variant, self.reading
+        return (
+            self.base,
+            tuple(prompt.token_ids),
+            prompt.closing,
+            id(variant.press),
+            variant.budget,
+            variant.max_cache_bytes,
+            variant.bits,
+            variant.chosen,
+            reading.chunk_size,
+            reading.seed,
+            reading.rope_length,
+            reading.room,
+            id(reading.cache),
+            id(reading.progress),
+        )
+
+    def make(self, engine: Engine) -> CompressedContext:
+        try:
+            if self.base is None:
+                return engine.compress(self.prompt, [self.variant], self.reading)[0][0]
+            return engine.extend(self.base, self.prompt, self.variant, self.reading)
+        finally:  # a long list of items holds its sources until its last answer
+            for image in images_in(self.prompt.token_ids):
+                image.features = None
+
+
+def parse_source(engine: Engine, context: Any, given: Mapping[str, Any]) -> Source:
+    if is_chat(context):
+        context = parse_messages(engine, context)
+    elif context != []:
+        check_type("the context", context, str, "a string, chat messages or a CompressedContext")
+    variant, reading = chosen_variant(given), parse_reading(given)
+    expected: Sequence[str] = getattr(ours(variant.press), "control_tokens", ())
+    allowed = flag(given, "allow_special_tokens") or expected
+    room = capacity(engine, variant, reading)
+    prompt = _prompt(engine, context, flag(given, "enable_thinking"), allowed, _length_limit(given), room)
+    engine.check_images(variant, reading, prompt.token_ids)
+    source = Source(prompt, for_ids(engine.runner, variant, prompt.token_ids), reading)
+    return with_system_pinned(engine, source) if variant.max_cache_bytes and not isinstance(context, str) else source
+
+
+def parse_growth(
+    engine: Engine, context: Any, text: Any, defaults: Mapping[str, Any], explicit: Mapping[str, Any]
+) -> Source:
+    """More text, or parts with images, for a compressed context; with `text` None, only a new pressing."""
+    check_type("the context", context, CompressedContext, "a CompressedContext from compress()")
+    for name in ("cache", *(("prefill_chunk_size", "max_context_length") if text is None else ())):
+        if explicit.get(name) is not None:
+            raise ValueError(f"{name} cannot apply to a context that is already compressed")
+    text = None if text is None else parse_content(text, "the text", engine.processor)
+    given, prompts = {**defaults, **explicit, "cache": None}, engine.prompts
+    base = engine.adopt(context, flag(given, OTHER_WEIGHTS))
+    variant, reading = remembered_variant(engine.runner, base, defaults, explicit), parse_reading(given)
+    switched = explicit.get("enable_thinking") is not None and flag(explicit, "enable_thinking") != base.enable_thinking
+    limit, most = _length_limit(given) if text else None, capacity(engine, variant, reading, base)
+    bound = min(filter(None, (limit, most)), default=None)
+    framed, allowed = prompts.switched(base) if switched else base, flag(given, "allow_special_tokens")
+    if images_of(text or ""):
+        prompt = _with_images(engine, base, text, framed, allowed, limit, bound)
+        engine.check_images(variant, reading, prompt.token_ids)
+    else:
+        start = prompts.excerpt(text or "", bound)
+        assert isinstance(start, str)
+        if text and start is not text and bound != limit:
+            raise _too_long(engine, most)
+        prompt = prompts.continued(start, framed, allowed)
+    if limit is not None and base.n_tokens + len(prompt.token_ids) > limit:
+        if limit < base.n_tokens:
+            raise ValueError(f"max_context_length is {limit}, and the context has {base.n_tokens} tokens already")
+        prompt = replace(prompt, token_ids=prompts.head(prompt.token_ids, limit - base.n_tokens))
+        warnings.warn(f"the text is truncated, so that the context has max_context_length={limit} tokens", stacklevel=3)
+    variant = for_growth(engine.runner, variant, base, prompt.token_ids)
+    engine.check(variant, reading, base.n_tokens + len(prompt.token_ids), base)
+    return Source(prompt, variant, reading, base)
+
+
+def _with_images(
+    engine: Engine,
+    base: CompressedContext,
+    parts: Content,
+    framed: Context,
+    allowed: bool,
+    limit: int | None,
+    most: int | None,
+) -> ContextPrompt:
+    prompts, turn = engine.prompts, [{"role": "user", "content": parts}]
+    if prompts.excerpt(turn, most) is not turn:
+        raise _too_many_images(most, limit)
+    prompt = prompts.continued_with_images(parts, framed, allowed)
+    total = base.n_tokens + len(prompt.token_ids)
+    if limit is not None and total > limit:
+        raise _too_many_images(limit, limit)
+    return replace(prompt, template={**prompt.template, **open_turn([prompts.open_text(base), parts], total)})
+
+
+def with_system_pinned(engine: Engine, source: Source) -> Source:
+    count = engine.prompts.n_system(source.base or source.prompt)
+    return replace(source, reading=replace(source.reading, n_pinned=count))
+
+
+def parse_reading(given: Mapping[str, Any]) -> PrefillOptions:
+    seed = given.get("seed")
+    seed = seed if seed is None else check_int("seed", seed, None)
+    reading = PrefillOptions(given.get("prefill_chunk_size"), seed, given.get("cache"), given.get("progress"))
+    flag(given, OTHER_WEIGHTS)
+    if reading.progress is not None and not callable(reading.progress):
+        raise TypeError("progress must be a callable that takes (stage, done, total)")
+    return reading
+
+
+def _length_limit(given: Mapping[str, Any]) -> int | None:
+    limit = given.get("max_context_length")
+    return limit if limit is None else check_int("max_context_length", limit, 1)
+
+
+def capacity(
+    engine: Engine, variant: Variant, reading: PrefillOptions, base: CompressedContext | None = None
+) -> int | None:
+    """A number of new tokens above which `engine.check` refuses a context; None if it takes any."""
+    before = 0 if base is None else base.n_tokens
+    engine.check(variant, reading, before, base)
+    most = engine.runner.position_limit
+    with suppress(ValueError):
+        while most is not None:  # a chunked prefill that moves its entries reads more than the model's positions
+            engine.check(variant, reading, before + most + 1, base)
+            most = 2 * most if most < 2**32 else None
+    return most
+
+
+def _too_long(engine: Engine, most: int | None) -> ValueError:
+    return ValueError(
+        f"the context has more than {most} tokens, and the model has {engine.runner.position_limit} positions: "
+        f"truncate it with max_context_length, or read it in chunks with KeyRerotationPress, "
+        f"a budget and prefill_chunk_size"
+    )
+
+
+def _prompt(
+    engine: Engine, context: str | Messages, thinking: bool, allowed: Allowed, limit: int | None, room: int | None
+) -> ContextPrompt:
+    """Tokenizes little more than the `limit` that is kept, or than the `room` that there is."""
+    prompts, most = engine.prompts, min(filter(None, (limit, room)), default=None)
+    start = prompts.excerpt(context, most)
+    if start is not context and chat_images(context):
+        raise _too_many_images(most, limit)
+    if start is not context and most != limit:
+        raise _too_long(engine, most)
+    if thinking and not prompts.thinks and prompts.frame(True) == prompts.frame(False):
+        warnings.warn("enable_thinking has no effect: this model's template has no such switch", stacklevel=3)
+    prompt = prompts.context(start, thinking, allowed)
+    if most is not None and len(prompt.token_ids) > most and chat_images(context):
+        raise _too_many_images(most, limit)
+    if limit is None or (start is context and len(prompt.token_ids) <= limit):
+        return prompt
+    length = len(prompt.token_ids) if start is context else f"more than {limit}"
+    prompt = prompts.truncated(start, prompt, limit, allowed)
+    warnings.warn(f"the context is truncated from {length} tokens to max_context_length={limit}", stacklevel=3)
+    return prompt
+
+
+def _too_many_images(most: int | None, limit: int | None) -> ValueError:
+    bound = "max_context_length" if most == limit else "the model's positions"
+    return ValueError(
+        f"the context has more than {most} tokens ({bound}), and one with images is not truncated: "
+        f"give fewer or smaller images, or less text"
+    )
+
+
+def is_chat(value: Any) -> bool:
+    return (
+        isinstance(value, list | tuple) and bool(value) and all(isinstance(m, Mapping) and "role" in m for m in value)
+    )
+
+
+def flag(given: Mapping[str, Any], name: str) -> bool:
+    value = False if given.get(name) is None else given[name]
+    check_type(name, value, bool, "True or False")
+    return value
+
+
+def parse_messages(engine: Engine, messages: Messages) -> Messages:
+    for i, message in enumerate(messages):
+        if message["role"] not in ROLES:
+            raise ValueError(f"message {i} has the role {message['role']!r}; the roles are {', '.join(ROLES)}")
+    return engine.prompts.parsed(messages)

@@ -1,1 +1,0 @@
-"""From compressed contexts to answers: the scheduler and its decode loop, the batch, sampling and stopping."""

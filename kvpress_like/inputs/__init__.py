@@ -1,0 +1,1 @@
+"""From text and messages to token ids, and from a reply back to its reasoning, text and tool calls."""

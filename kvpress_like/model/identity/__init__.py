@@ -1,0 +1,1 @@
+"""Telling one model from another, and noticing that one has changed."""

@@ -1,0 +1,1 @@
+"""How each layer attends and what it carries: its shape, RoPE, latents and recurrent state."""

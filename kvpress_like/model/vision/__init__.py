@@ -1,0 +1,1 @@
+"""Images, from their files to the features that stand in for their tokens."""
