@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from kvpress_like.compress.options import PrefillOptions, Timing, Variant
-from kvpress_like.config import for_text
+from kvpress_like.config import resolve
 from kvpress_like.engine.oom_batching import Batcher, free_bytes
 from kvpress_like.frontend.loading import load_pipeline
 from kvpress_like.frontend.source import capacity, parse_source, with_system_pinned
@@ -156,7 +156,7 @@ class Evaluator:
             del compressed
 
     def _plan(self, entry: Entry, n_tokens: int, n_tail: int) -> _Plan:
-        variant = for_text(self.pipe.engine.runner, entry.variant, n_tokens)
+        variant = resolve(self.pipe.engine.runner, entry.variant, [0] * n_tokens)
         if entry.size is None:
             return _Plan(entry, variant)
         n_bytes = entry.size.in_bytes(self.pipe.engine, n_tokens)

@@ -14,7 +14,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
 from kvpress_like.compress.options import PrefillOptions, check_variant
-from kvpress_like.config import chosen_variant, for_text
+from kvpress_like.config import chosen_variant, resolve
 from kvpress_like.engine.cache import SequenceCeiling
 from kvpress_like.engine.engine import DEFAULT_ROWS
 from kvpress_like.engine.params import SAMPLING, SamplingParams
@@ -142,7 +142,9 @@ class KVPressLM(TemplateLM):
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
 
     def _inquiry(self, context: Ids, options: SamplingParams) -> Inquiry:
-        variant = for_text(self.engine.runner, self.variant, len(context), n_more=options.max_new_tokens)
+        variant = resolve(
+            self.engine.runner, self.variant, [*context, *[0] * options.max_new_tokens], None, len(context)
+        )
         source = Source(ContextPrompt(context[:-1], ""), variant, self.reading)
         ceiling = SequenceCeiling(self.engine.growth(variant, self.reading)) if variant.max_cache_bytes else None
         return plan_inquiry(self.engine, source, [([context[-1]], options)], True, ceiling)
@@ -176,7 +178,7 @@ class KVPressLM(TemplateLM):
 
     def _rolling(self, context: Ids, text: Ids) -> float:
         """A ceiling presses a text as it is scored. A ratio, a budget or bits apply after each chunk."""
-        engine, variant = self.engine, for_text(self.engine.runner, self.variant, len(context), n_more=len(text))
+        engine, variant = self.engine, resolve(self.engine.runner, self.variant, [*context, *text], None, len(context))
         if variant.max_cache_bytes or not (variant.bits or variant.needs & (Needs.LAYERS | Needs.CONTEXT | Needs.HOOK)):
             return self._score(context, [text])[0][0]
         engine.check_growth(variant)

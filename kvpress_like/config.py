@@ -16,6 +16,7 @@ from .model.runner import Runner
 from .press import BasePress, check_ratio
 from .presses import AdaKVPress, FittedPress, KVzipPress, SnapKVPress
 from .presses.stored import rebuild
+from .support.defaults import DEFAULT_RATIO
 from .support.namesakes import ours
 
 SIZES = ("ratio", "budget", "max_cache_bytes")
@@ -45,7 +46,7 @@ def merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
 
 
 def chosen_variant(given: Mapping[str, Any]) -> Variant:
-    """From the options of a call. If a size comes with no press, `for_text` has the last word on the press."""
+    """From the options of a call. If a size comes with no press, `resolve` has the last word on the press."""
     press, (ratio, budget, size), chosen = given.get("press"), map(given.get, SIZES), tuple[str, ...]()
     if press is None and (ratio or (budget, size) != (None, None)):
         free_bits = size is not None and given.get("bits") is None and given.get("cache") is None
@@ -60,39 +61,39 @@ def chosen_variant(given: Mapping[str, Any]) -> Variant:
     return Variant(press, budget, size, given.get("bits"), chosen=chosen)
 
 
-def for_text(runner: Runner, variant: Variant, n_tokens: int, has_images: bool = False, n_more: int = 0) -> Variant:
-    """With the best press for this model and text, if the press is ours to choose. A context keeps it as it grows.
+def resolve(
+    runner: Runner,
+    variant: Variant,
+    token_ids: Sequence[int],
+    context: CompressedContext | None = None,
+    n_opening: int | None = None,
+) -> Variant:
+    """Settle what the user has left to us, for a model and a text. Every way in calls this, and nothing below decides.
 
-    `n_more` tokens are known to follow the text.
+    The tokens follow the `context`, if there is one. It keeps the press that has acted on it, where that can go on.
+    Of a conversation, the first `n_opening` tokens decide, so that all its turns agree.
     """
     if "press" not in variant.chosen:
         return variant
-    if n_tokens + n_more + REPLAY_ROOM > (runner.position_limit or math.inf):
+    ids, recipe = ([*context.token_ids, *token_ids], context.recipe) if context else (token_ids, None)
+    if len(ids) + REPLAY_ROOM > (runner.position_limit or math.inf):
         return _without_replay(runner, variant)
-    fitted = _with_press(variant, FITTING)
-    suits = not (runner.on_cache or runner.holds_latents or has_images)
-    if suits and variant.max_cache_bytes is not None:
-        ceiling = Ceiling(runner, fitted).rounding(n_tokens)
-        roomy = ceiling.budget(n_tokens, ceiling.tail(n_tokens)) >= 2 * LEAST_BUDGET  # its entries take more bytes
-        suits = roomy and not ceiling.holds(n_tokens)
-    return fitted if suits else _with_press(variant, EVICTING)
-
-
-def for_ids(runner: Runner, variant: Variant, token_ids: Sequence[int]) -> Variant:
-    return for_text(runner, variant, len(token_ids), bool(runner.after_images(token_ids)))
-
-
-def for_growth(runner: Runner, variant: Variant, context: CompressedContext, token_ids: Sequence[int]) -> Variant:
-    """For a context that is to take these tokens. It keeps the press that has acted on it, where that can go on."""
-    ids, recipe = [*context.token_ids, *token_ids], context.recipe
-    if "press" not in variant.chosen:
-        return variant
-    untouched = context.n_entries == context.compression["total_entries"]
-    if recipe is None or not recipe.chosen or untouched or len(ids) + REPLAY_ROOM > (runner.position_limit or math.inf):
-        variant = for_ids(runner, variant, ids)
-    else:
+    if context and recipe and recipe.chosen and context.n_entries < context.compression["total_entries"]:
         variant = _with_press(variant, _revived(context, recipe.press))
-    return _without_replay(runner, variant) if has_unseen_images(runner, variant, context) else variant
+    else:
+        fitted, count = _with_press(variant, FITTING), len(ids) if n_opening is None else n_opening
+        suits = runner.batched and not (runner.holds_latents or runner.after_images(ids))
+        if suits and variant.max_cache_bytes is not None:
+            ceiling = Ceiling(runner, fitted).rounding(count)
+            roomy = ceiling.budget(count, ceiling.tail(count)) >= 2 * LEAST_BUDGET  # its entries take more bytes
+            suits = roomy and not ceiling.holds(count)
+        variant = fitted if suits else _with_press(variant, EVICTING)
+    return _without_replay(runner, variant) if context and has_unseen_images(runner, variant, context) else variant
+
+
+def with_default_ratio(press: Any) -> Any:
+    """For a press that a command, a request or an evaluation names without any size."""
+    return ours(press).with_ratio(ours(press).target_ratio or DEFAULT_RATIO) if _has_ratio(press) else press
 
 
 def _without_replay(runner: Runner, variant: Variant) -> Variant:

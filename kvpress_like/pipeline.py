@@ -11,8 +11,9 @@ from transformers.pipelines import PIPELINE_REGISTRY
 
 from .backends.base import BackendStatus
 from .chat import Chat
+from .compat.cache.engine import CompatibleEngine
 from .compress.options import PrefillOptions, Timing, Variant
-from .config import chosen_variant, for_ids, merged
+from .config import chosen_variant, merged, resolve
 from .engine.engine import DEFAULT_ROWS, Engine
 from .engine.params import NAMES
 from .frontend import request
@@ -54,7 +55,7 @@ class KVPressTextGenerationPipeline(Pipeline):
         finally:
             places |= dict.fromkeys(on_disk, "disk")
         self._defaults: dict[str, Any] = self._forward_params
-        self.engine = Engine(model, tokenizer, self.device, processor)
+        self.engine: Engine = CompatibleEngine(model, tokenizer, self.device, processor)
         if not isinstance(self._defaults.get("max_new_tokens"), list | tuple):
             self.engine.options({"max_new_tokens": 2**62} | {k: v for k, v in self._defaults.items() if k in NAMES})
         self.engine.check(chosen_variant(self._defaults | {"budget": None}), PrefillOptions(), 0)
@@ -152,7 +153,7 @@ class KVPressTextGenerationPipeline(Pipeline):
         results: dict[int, tuple[CompressedContext, Timing]] = {}
         for group in groups.values():
             source = parse_source(self.engine, context, given | vars(variants[group[0]]))
-            own = [for_ids(self.engine.runner, variants[i], source.prompt.token_ids) for i in group]
+            own = [resolve(self.engine.runner, variants[i], source.prompt.token_ids) for i in group]
             outcomes = self.engine.compress(source.prompt, own, source.reading, timed=True)
             results.update(zip(group, outcomes, strict=True))
         return [results[i] for i in range(len(variants))]
@@ -185,7 +186,7 @@ class KVPressTextGenerationPipeline(Pipeline):
         known = engine.model, engine.tokenizer, getattr(engine.processor, "processor", None)
         if any(map(is_not, known, (self.model, self.tokenizer, self.processor))):
             processor = open_processor(self.model, self.processor)
-            self.engine = Engine(self.model, self.tokenizer, self.device, processor)
+            self.engine = CompatibleEngine(self.model, self.tokenizer, self.device, processor)
             self.processor = getattr(processor, "processor", None)
         self.engine.refresh()
         return self.engine

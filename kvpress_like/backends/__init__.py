@@ -41,7 +41,7 @@ def _fastest(runner: Runner) -> Backend:
             raise UnavailableError("there is none for this device")
         return FASTEST[kind](runner)
     except UnavailableError as reason:
-        if kind == "cuda" and not runner.on_cache:
+        if kind == "cuda" and runner.batched:
             name = type(runner.model).__name__
             warnings.warn(f"{name} decodes more slowly, without the Triton kernel: {reason}", stacklevel=2)
         return ReferenceBackend(runner, {f"the {kind} backend": str(reason)})

@@ -92,6 +92,7 @@ def choose_press(
 ) -> Any:
     """The named press at its ratio, which is the default one if no size is given. With no name the pipeline chooses."""
     from ..compress.options import PrefillOptions, Variant, check_variant
+    from ..config import with_default_ratio
     from ..presses.own import build_press
     from ..support.checks import check_int, check_number, check_size
 
@@ -122,8 +123,8 @@ def choose_press(
         if ratio:
             raise ValueError("give --budget or --press-option compression_ratio, not both")
         press = unsized
-    elif ratio is None and press is not None and ours(press).has_ratio:
-        press = ours(press).with_ratio(ours(press).target_ratio or DEFAULT_RATIO)
+    elif ratio is None:
+        press = with_default_ratio(press)
     return press
 
 

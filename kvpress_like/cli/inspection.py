@@ -43,7 +43,7 @@ def inspect(
     documents = documents.taken_by(pipe, allow_other_weights)
     with common.StageBars() as progress:
         context = documents.compressed(pipe, options, {"seed": seed, "progress": progress})
-    if context.on_cache:
+    if not context.can_save:
         raise ValueError("this model or press keeps its entries in a Transformers Cache, which cannot be inspected")
     name = ", ".join(one.name for one in [*(file or ()), *(image or ())])
     write_inspection(pipe.engine.adopt(context), pipe.tokenizer, name, output)

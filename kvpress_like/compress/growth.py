@@ -199,7 +199,12 @@ class Growth:
     def _closed(self, context: CompressedContext, prefill: Prefill, bits: Bits | None = None) -> CompressedContext:
         layers = [entries.settled(keep_marks=True) for entries in prefill.layers]
         recipe = replace(context.recipe or Recipe(), n_pressed=prefill.start)
-        changes = {"recipe": recipe, "regime": prefill.rope_length, "report": prefill.report, "state": prefill.state}
+        changes = {
+            "recipe": recipe,
+            "rope_length": prefill.rope_length,
+            "report": prefill.report,
+            "state": prefill.state,
+        }
         return holding(self.runner, context, prefill.token_ids, layers, bits, prefill.codes, **changes)
 
 

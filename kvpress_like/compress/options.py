@@ -15,7 +15,7 @@ from ..support.checks import check_int, check_size, check_type
 from ..support.namesakes import ours
 
 
-@dataclass
+@dataclass(frozen=True)
 class Variant:
     """One way to compress a context."""
 
@@ -31,9 +31,9 @@ class Variant:
     """Filled in by the pipeline: which of "press" and "bits" the user has left to it."""
 
     def __post_init__(self) -> None:
-        self.bits = parse_bits(self.bits)
+        vars(self)["bits"] = parse_bits(self.bits)
         if self.max_cache_bytes is not None:
-            self.max_cache_bytes = check_size("max_cache_bytes", self.max_cache_bytes)
+            vars(self)["max_cache_bytes"] = check_size("max_cache_bytes", self.max_cache_bytes)
 
     @property
     def family(self) -> list[BasePress]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import singledispatch
 from typing import Any
 
 import torch
@@ -82,13 +83,14 @@ Calls = Iterator[tuple[list[StepInput], Tensor]]
 class Batch:
     """A row is a context, which others may share, plus a tail of its own."""
 
+    shares_calls = True
+    """Whether its rows run in one model call, which can be paused and repeated."""
+
     def __init__(self, backend: Backend) -> None:
         self.backend, self.runner = backend, backend.runner
         self.tails = Tails(self.runner.specs)
-        self.adapters: dict[Hashable, Any] = {}
-        """The rows whose context is held in a Transformers `Cache`."""
-        self.expanded: Batch | None = None
-        """On a model with latent attention, the rows whose context holds each head's keys and values."""
+        self.others: dict[tuple[type[Batch], Backend], Batch] = {}
+        """For the contexts that are held in another way, such as with their latents expanded."""
 
     def step(self, inputs: Sequence[StepInput]) -> Tensor:
         """The logits of all inputs, in their order: [sum of n_logits, vocab]."""
@@ -107,21 +109,21 @@ class Batch:
     def release(self, row: Hashable) -> None:
         """Free what is held for a row, if anything is."""
         self.tails.release(row)
-        self.adapters.pop(row, None)
-        if self.expanded is not None:
-            self.expanded.release(row)
+        for batch in self.others.values():
+            batch.release(row)
 
     def of(self, context: CompressedContext) -> "Batch":
-        """The batch that has the rows of this context: this one, or `expanded`."""
-        if (backend := self.backend.for_context(context)) is self.backend:
+        """The batch that has the rows of this context: this one, or one of the `others`."""
+        kind, backend = key = batch_class(context), self.backend.for_context(context)
+        if key == (type(self), self.backend):
             return self
-        self.expanded = self.expanded or Batch(backend)
-        return self.expanded
+        if key not in self.others:
+            self.others[key] = kind(backend)
+        return self.others[key]
 
     def calls(self, inputs: Sequence[StepInput]) -> Calls:
-        yield from self._with_tails([one for one in inputs if one.waking is None and not one.context.on_cache])
+        yield from self._with_tails([one for one in inputs if one.waking is None])
         yield from self._waking([(one, one.waking) for one in inputs if one.waking is not None])
-        yield from self._adapted([one for one in inputs if one.context.on_cache])
 
     def entries(self, row: Hashable, context: CompressedContext, n_tail: int) -> Iterator[Entries]:
         """The context's layers, with the first tokens of the row's tail."""
@@ -129,8 +131,6 @@ class Batch:
 
     def nbytes(self, row: Hashable, context: CompressedContext, n_tail: int) -> int:
         """What the row holds, its context included."""
-        if row in self.adapters:
-            return self.adapters[row].nbytes
         return context.nbytes + n_tail * self.runner.token_bytes + (self.runner.state_bytes if n_tail else 0)
 
     def _rope_length(self, one: StepInput) -> int:
@@ -204,9 +204,8 @@ class Batch:
         layers[index] = self.runner.stored(index, entries)
         return output
 
-    def _adapted(self, inputs: Sequence[StepInput]) -> Calls:
-        for one in inputs:
-            context: Any = one.context  # see `compat.cache.context`
-            if one.row not in self.adapters:
-                self.adapters[one.row] = context.open_row(self.runner, one.seed, self.adapters.values())
-            yield [one] * one.n_logits, self.adapters[one.row].step(one, self._rope_length(one))
+
+@singledispatch
+def batch_class(context: CompressedContext) -> type[Batch]:
+    """Which kind of batch decodes a context. Another kind of context registers its own."""
+    return Batch

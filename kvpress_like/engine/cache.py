@@ -151,8 +151,8 @@ class SequenceCache:
 
     def _wakes(self, tokens: Sequence[int]) -> Waking | None:
         """What the batch needs if the decode-time press acts after this call."""
-        context, press = self.context, self.context.decode_press
-        if press is None or context.on_cache:
+        context, press = self.context, self.context.step_press
+        if press is None:
             return None
         added, calls = self.n_tail + len(tokens), (*self._calls, len(tokens))
         lengths = (sum(entries.lengths) / len(entries.lengths) + added for entries in context.layers.values())

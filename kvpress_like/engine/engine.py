@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ..backends import choose_backend
 from ..backends.cpu import release_freed_memory
-from ..compat.cache import prefill as on_cache
 from ..compress.compressor import Compressor
 from ..compress.contexts import can_cut, cut, held_by
 from ..compress.growth import OUTLAST, Growth, check_unseen_images, for_presses
@@ -60,7 +59,7 @@ class Engine:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy makes its own locks, shadows and graphs."""
-        return Engine, (self.model, self.tokenizer, self.device, self.processor)
+        return type(self), (self.model, self.tokenizer, self.device, self.processor)
 
     def refresh(self) -> None:
         """Catch up with what the user has done to the model or the tokenizer since the last call."""
@@ -81,7 +80,7 @@ class Engine:
         # A new hook that only looks must not see a trial's tokens, so that waits until one changes something.
         verify = partial(verify_hooks, self.model, info) if again else None
         runner = Runner(self.model, info, verify, latents=info.can_hold_latents(self.model))
-        if runner.on_cache and not again:
+        if not (runner.batched or again):
             name, reason = type(self.model).__name__, runner.info.unsupported_reason
             warnings.warn(f"{name} answers one row at a time, on a Transformers Cache: {reason}", stacklevel=2)
         with own_settings(device):
@@ -110,21 +109,23 @@ class Engine:
             given["grammar"] = self.grammars.compile(self.grammars.json(schema))
         return SamplingParams.parse(given, size, (token for token in eos if 0 <= token < size))
 
+    def limitation(self, variant: Variant, options: PrefillOptions, context: CompressedContext | None = None) -> str:
+        """Why such a context can only be asked: it cannot grow, go back or share a model call. Empty if it can."""
+        return ""
+
     def check(
         self, variant: Variant, options: PrefillOptions, n_tokens: int, base: CompressedContext | None = None
     ) -> int:
         """See `Compressor.check`."""
         end = self._compressor.check(variant, options, n_tokens, base)
-        on_cache.check(self.runner, variant, options)
         if base is not None:
             self.check_growth(variant, base)
         return end
 
     def check_growth(self, variant: Variant, context: CompressedContext | None = None) -> None:
         """Refuse a press or a context that cannot take more tokens, nor be pressed again."""
-        why = on_cache.reason(self.runner, variant, PrefillOptions())
-        if why or (context is not None and context.on_cache):
-            raise ValueError(f"this context cannot grow: {why or 'it is held in a Transformers Cache'}")
+        if why := self.limitation(variant, PrefillOptions(), context):
+            raise ValueError(f"this context cannot grow: {why}")
         if not variant.chunkable:
             raise ValueError(
                 f"{type(variant.press).__name__} needs the whole context at once, so it cannot press one that grows or "
@@ -138,7 +139,7 @@ class Engine:
         """Refuse what cannot read the images among these ids."""
         if not self.runner.after_images(token_ids):
             return
-        if why := on_cache.reason(self.runner, variant, options):
+        if why := self.limitation(variant, options):
             raise ValueError(f"images cannot be used here: {why}")
         check_grid(self.runner, variant, token_ids)
 
@@ -178,7 +179,7 @@ class Engine:
 
     def supports_rollback(self, variant: Variant, options: PrefillOptions) -> bool:
         """What `CompressedContext.supports_rollback` will be."""
-        return not (variant.needs & Needs.STEPS or self.runner.mixers or on_cache.reason(self.runner, variant, options))
+        return not (variant.needs & Needs.STEPS or self.runner.mixers or self.limitation(variant, options))
 
     def compress(
         self, prompt: ContextPrompt, variants: Sequence[Variant], options: PrefillOptions, timed: bool = False
@@ -187,27 +188,15 @@ class Engine:
         for variant in variants:
             self.check(variant, options, len(prompt.token_ids))
             self.check_images(variant, options, prompt.token_ids)
+        return self._read(prompt, variants, options, Clock(self.device if timed else None))
+
+    def _read(
+        self, prompt: ContextPrompt, variants: Sequence[Variant], options: PrefillOptions, clock: Clock
+    ) -> list[tuple[CompressedContext, Timing]]:
         growths = [self.growth(variant, options) for variant in variants]
-        compressor, clock = self._compressor, Clock(self.device if timed else None)
-        reasons = [on_cache.reason(self.runner, variant, options) for variant in variants]
-        for variant, reason in zip(variants, reasons, strict=True):
-            if reason and variant.press is not None and not ours(variant.press).needs_heads:
-                self.runner.warn_if_expanded(reason)
         with for_presses(self.device):
-            held = [variant for variant, reason in zip(variants, reasons, strict=True) if not reason]
-            made = iter(compressor.compress(prompt, held, options, clock))
-            results: list[tuple[CompressedContext, Timing]] = []
-            for variant, reason, growth in zip(variants, reasons, growths, strict=True):
-                if reason:
-                    began = clock.now()
-                    results.append(
-                        (on_cache.compress(compressor, prompt, variant, options), Timing(clock.now() - began))
-                    )
-                else:
-                    context, timing = next(made)
-                    context = growth.within(context, options.room)
-                    results.append((on_cache.fill(self.runner, context, options.cache), timing))
-        return [(self._finished(context), timing) for context, timing in results]
+            made = zip(growths, self._compressor.compress(prompt, variants, options, clock), strict=True)
+            return [(self._finished(growth.within(one, options.room)), timing) for growth, (one, timing) in made]
 
     def growth(self, variant: Variant, options: PrefillOptions | None = None) -> Growth:
         """With its press ready for this model."""
@@ -216,7 +205,7 @@ class Engine:
             backend_for(self.backend, press).runner.warn_if_all_windows()
         if press is not None and ours(press).needs_heads:
             self.runner.warn_if_expanded(f"{type(press).__name__} needs each head's own keys and values")
-        elif not (self.runner.holds_latents or self.runner.on_cache):
+        elif self.runner.batched and not self.runner.holds_latents:
             self.runner.warn_if_expanded("the model has a hook on kv_b_proj, or layers that share keys")
         return Growth(self._compressor, variant, options or PrefillOptions())
 
@@ -248,7 +237,7 @@ class Engine:
 
     def can_cut(self, variant: Variant, options: PrefillOptions, n_tokens: int) -> bool:
         """Whether `rewound` will be able to keep the entries of such a context."""
-        return can_cut(self.runner, n_tokens) and not on_cache.reason(self.runner, variant, options)
+        return can_cut(self.runner, n_tokens) and not self.limitation(variant, options)
 
     def rewound(self, context: CompressedContext, n_tokens: int, growth: Callable[[], Growth]) -> CompressedContext:
         """The context of the first tokens alone. Where its entries cannot go back, those tokens are read again."""
@@ -264,8 +253,8 @@ class Engine:
         prompt = ContextPrompt(ids, context.closing, n_opening, context.enable_thinking, context.template)
         return self.compress(prompt, [way.variant], replace(way.options, n_pinned=pinned))[0][0]
 
-    def adopt(self, context: CompressedContext, allow_other_weights: bool = False) -> CompressedContext:
-        """The context on this model's devices and in its dtype, as this model's. One that another made is refused."""
+    def check_maker(self, context: CompressedContext, allow_other_weights: bool) -> None:
+        """Refuse a context that another model has made."""
         made, own, where = context.model, self.identity, context.source or "this context"
         if not allow_other_weights and not (made.whole and made.digest == own.digest):
             if difference := made.difference(own) or made.adapter_difference(own):
@@ -276,8 +265,11 @@ class Engine:
             if context.source and not made.comparable(own):
                 message = f"{where} has format 1, which cannot tell quantised or offloaded models apart"
                 warnings.warn(message, stacklevel=2)
-        on_cache.check_context(self.runner, context)
-        if context.on_cache or made is own:
+
+    def adopt(self, context: CompressedContext, allow_other_weights: bool = False) -> CompressedContext:
+        """The context on this model's devices and in its dtype, as this model's."""
+        self.check_maker(context, allow_other_weights)
+        if context.model is self.identity:
             return context
         if context not in self._adopted:
             self._adopted[context] = self._placed(context, self.backend.for_context(context).runner)
@@ -347,7 +339,7 @@ class Engine:
 
     def _finished(self, context: CompressedContext) -> CompressedContext:
         _check_finite(context)
-        if not context.on_cache and adopt_state(context.state, self.runner.mixers) is None:
+        if context.state and adopt_state(context.state, self.runner.mixers) is None:
             raise ValueError("the press has left a recurrent state of other shapes than the model's")
         if context.bits is not None:  # its small codes lie among the holes that the wide entries have left
             release_freed_memory()

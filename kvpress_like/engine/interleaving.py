@@ -76,7 +76,7 @@ class Interleaver(Scheduler):
         for request in list(self.running):
             size = self._work_before_step(request)
             if size is not None and self._may_begin(size):
-                with self._long_work(request, size, request.row.context.on_cache):
+                with self._long_work(request, size, not self.batch.of(request.row.context).shares_calls):
                     self._call_model([request])
                 self.running.append(request)
         began, ready = time.perf_counter(), filter(_may_step, self.running)

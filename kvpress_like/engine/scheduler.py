@@ -185,7 +185,9 @@ class Scheduler:
         groups: dict[Hashable, list[Request]] = {}
         for request in filter(goes_on, requests):
             context = request.row.context
-            groups.setdefault(request if context.on_cache else context.decode_press is None, []).append(request)
+            groups.setdefault(
+                context.decode_press is None if self.batch.of(context).shares_calls else request, []
+            ).append(request)
         for plain, group in groups.items():
             repeatable = plain is True and not any(request.row.options.logits_processor for request in group)
             for outcomes in self.batcher.run(self._step, group, repeatable):

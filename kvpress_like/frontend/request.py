@@ -191,7 +191,7 @@ def _ready(
     if press is None or press == context.decode_press:
         return context
     engine.check(Variant(press), PrefillOptions(), 0)
-    if ours(press).needs & (Needs.LAYERS | Needs.CONTEXT | Needs.HOOK) or context.decode_press or context.on_cache:
+    if ours(press).needs & (Needs.LAYERS | Needs.CONTEXT | Needs.HOOK) or context.decode_press:
         raise ValueError("press cannot apply to a context that is already compressed: give it to compress()")
     return engine.under(context, press)
 

@@ -88,6 +88,4 @@ def _encoded(engine: Engine, continuations: Any, allowed: bool) -> list[list[int
 def _first(engine: Engine, context: CompressedContext, n_tokens: int) -> CompressedContext:
     if context.n_tokens <= n_tokens:
         return context
-    if context.on_cache:
-        raise ValueError("a context that is held in a Transformers Cache needs a question: give one, or give the text")
     return engine.rewound(context, n_tokens, lambda: engine.growth(remembered_variant(engine.runner, context, {}, {})))

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from ..compress.options import PrefillOptions, Variant
-from ..config import chosen_variant, for_growth, for_ids, remembered_variant
+from ..config import chosen_variant, remembered_variant, resolve
 from ..engine.engine import Engine
 from ..inputs.content import Content, images_of, parse_content
 from ..inputs.prompts import Allowed, Context, ContextPrompt, Messages, chat_images, open_turn
@@ -75,7 +75,7 @@ def parse_source(engine: Engine, context: Any, given: Mapping[str, Any]) -> Sour
     room = capacity(engine, variant, reading)
     prompt = _prompt(engine, context, flag(given, "enable_thinking"), allowed, _length_limit(given), room)
     engine.check_images(variant, reading, prompt.token_ids)
-    source = Source(prompt, for_ids(engine.runner, variant, prompt.token_ids), reading)
+    source = Source(prompt, resolve(engine.runner, variant, prompt.token_ids), reading)
     return with_system_pinned(engine, source) if variant.max_cache_bytes and not isinstance(context, str) else source
 
 
@@ -109,7 +109,7 @@ def parse_growth(
             raise ValueError(f"max_context_length is {limit}, and the context has {base.n_tokens} tokens already")
         prompt = replace(prompt, token_ids=prompts.head(prompt.token_ids, limit - base.n_tokens))
         warnings.warn(f"the text is truncated, so that the context has max_context_length={limit} tokens", stacklevel=3)
-    variant = for_growth(engine.runner, variant, base, prompt.token_ids)
+    variant = resolve(engine.runner, variant, prompt.token_ids, base)
     engine.check(variant, reading, base.n_tokens + len(prompt.token_ids), base)
     return Source(prompt, variant, reading, base)
 

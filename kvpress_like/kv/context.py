@@ -33,8 +33,8 @@ class CompressedContext:
     model: ModelIdentity
     closing: str
     enable_thinking: bool = False
-    regime: int = 0
-    """The released name of `rope_length`."""
+    rope_length: int = 0
+    """The text length that chose its RoPE frequencies, on a model where they follow the length; else 0."""
     decode_press: Any = None
     """The press, if it also acts while answering."""
     report: Mapping[str, Any] = field(default_factory=dict)
@@ -54,13 +54,13 @@ class CompressedContext:
     peaks: Mapping[str, int] = field(default_factory=dict)
     """About the most bytes that its latest prefill and its press took, beside the weights."""
 
-    on_cache: ClassVar[bool] = False
-    """Whether its entries are in a Transformers `Cache`."""
+    can_save: ClassVar[bool] = True
+    """Whether `layers` holds all of it."""
 
     @property
-    def rope_length(self) -> int:
-        """The text length that chose its RoPE frequencies, on a model where they follow the length; else 0."""
-        return self.regime
+    def step_press(self) -> Any:
+        """The press that the engine has to call after decode steps."""
+        return self.decode_press
 
     @property
     def n_tokens(self) -> int:
@@ -127,9 +127,7 @@ class CompressedContext:
     @property
     def supports_rollback(self) -> bool:
         """Whether a row can take back tokens that it was fed, as speculation needs."""
-        return self.decode_press is None and not self.on_cache and not self.state
-
-    rewinds = supports_rollback  # its released name
+        return self.decode_press is None and not self.state
 
     @cached_property
     def token_tensor(self) -> Tensor:

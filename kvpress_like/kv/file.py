@@ -27,7 +27,6 @@ PLAIN_FIELDS = (
     "next_position",
     "closing",
     "enable_thinking",
-    "regime",
     "report",
     "template",
     "shared_layers",
@@ -59,6 +58,7 @@ def write(path: str | os.PathLike[str], context: Mapping[str, Any]) -> None:
     except ValueError as error:
         raise ValueError(f"cannot save this context: its decode-time press {error}") from None
     header = {name: context[name] for name in PLAIN_FIELDS} | {
+        "regime": context["rope_length"],
         **context["model"].as_json(),
         "layers": [[index, e.lengths, e.next_position, *(e.bits or ())] for index, e in context["layers"].items()],
         "state": [[index, list(parts)] for index, parts in context["state"].items()],
@@ -121,6 +121,7 @@ def _fields(header: Mapping[str, Any], unused: dict[str, Tensor]) -> dict[str, A
     return {name: header[name] for name in PLAIN_FIELDS if name in header} | {
         "token_ids": tuple(ids.tolist()),
         "layers": layers,
+        "rope_length": header["regime"],
         "state": state,
         "model": ModelIdentity.from_json({**header, "model": {"dtype": dtype} | header["model"]}),
         "decode_press": header["decode_press"],

@@ -1,4 +1,4 @@
-"""Which model made a context or a calibration. `model/fingerprint.py` fills it in."""
+"""Which model made a context or a calibration. `model/identity/fingerprint.py` fills it in."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Checksums of all of a model's weights, and their comparison across dtypes. `model/checksums.py` takes them."""
+"""Checksums of all of a model's weights, and their comparison across dtypes. `model/identity/` takes them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass

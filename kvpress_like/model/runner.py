@@ -98,11 +98,6 @@ class LayerInfo:
     expansion: Expansion | None = None
     """If the layer holds latents, the way from them to its heads."""
 
-    @property
-    def form(self) -> AttentionParams:
-        """The released name of `params`."""
-        return self.params
-
 
 def checked(spec: LayerSpec, entries: E) -> E:
     """The entries, if they are sound and have this layer's heads."""
@@ -149,7 +144,8 @@ class Runner:
         """What a row holds beside its entries, however many tokens it has read."""
         self.config = model.config.get_text_config()
         self.position_limit, self.rope_lengths = position_limit(self.config), RopeLengths.of(self.config)
-        self.on_cache = info.unsupported_reason is not None
+        self.batched = info.unsupported_reason is None
+        """Whether the tokens of several rows can lie end to end in one call."""
         self.holders = holders_of(self.specs)
         """For each layer, the one that holds its entries: itself, unless it shares an earlier layer's."""
         self.holding = sorted(set(self.holders))

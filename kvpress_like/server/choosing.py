@@ -3,13 +3,12 @@
 from typing import Any
 
 from ..compress.options import Variant
-from ..config import chosen_variant
+from ..config import chosen_variant, with_default_ratio
 from ..kv.bits import parse_bits
 from ..press import BasePress
 from ..presses.identity import press_identity
 from ..presses.registry import canonical_name, make_press
 from ..support.checks import check_size
-from ..support.defaults import DEFAULT_RATIO
 from ..support.namesakes import ours
 from .config import Config
 
@@ -52,7 +51,7 @@ def _named(name: str, ratio: float | None) -> BasePress | None:
         return None
     if _needs_setup(press):
         raise ValueError(f"{name} loads files or changes the model, so it needs a server started with --press {name}")
-    return ours(press).with_ratio(ours(press).target_ratio or DEFAULT_RATIO) if ours(press).has_ratio else press
+    return with_default_ratio(press)
 
 
 def _needs_setup(press: BasePress) -> bool:

@@ -5,11 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..compat.cache import prefill as on_cache
 from ..compress.ceiling import Ceiling
 from ..compress.options import PrefillOptions, Variant
 from ..compress.pressing import backend_for
-from ..config import for_growth, for_ids, for_text
+from ..config import resolve
 from ..engine.cache import SequenceCeiling
 from ..engine.params import SamplingParams
 from ..frontend.source import parse_source
@@ -75,7 +74,7 @@ class RequestPlanner:
             else:
                 tokens = prompter.completion(prompt)
                 self._warn_if_templated(prompt, request)
-            recall = self._recall(request, tokens, self._suited(variant, tokens, base), choice, named, base)
+            recall = self._recall(request, tokens, self._resolved(variant, tokens, base), choice, named, base)
             options = self._options(request, decoding, recall, base, len(tokens.ids) - len(recall.ids))
             plan = self._echoing(self._plan(request, tokens, recall, form, options), request, prompt, tokens, recall)
             seeds = [None if options.seed is None else options.seed + i for i in range(request.n_answers)]
@@ -90,11 +89,11 @@ class RequestPlanner:
         given = vars(variant) | flags | {"prefill_chunk_size": self.reading.chunk_size, "seed": self.reading.seed}
         text = request.text or [message.for_template() for message in request.messages or ()]
         source = parse_source(self.engine, text, given | {"progress": self.reading.progress})
-        source = replace(source, variant=for_ids(self.engine.runner, variant, source.prompt.token_ids))
+        source = replace(source, variant=resolve(self.engine.runner, variant, source.prompt.token_ids))
         n_tokens = len(source.prompt.token_ids)
         self.engine.check(variant, source.reading, n_tokens)
         demand = Demand(partial(Need, self._footprint(source.variant).reading(n_tokens)))
-        sizes = n_tokens, n_tokens, self._on_cache(variant)
+        sizes = n_tokens, n_tokens, self._is_limited(variant)
         return Plan(lambda maker: (source.make(self.engine), 0, ()), demand, source, *sizes)
 
     def _variant(self, request: Compression) -> tuple[Variant, str]:
@@ -108,16 +107,13 @@ class RequestPlanner:
             raise refused("press", f"is invalid: {error}") from None
         return variant, choice
 
-    def _suited(self, variant: Variant, tokens: Tokenized, base: CompressedContext | None) -> Variant:
-        """As in `pipe.chat`, a conversation's opening decides the default press, so that all its turns agree."""
-        runner, ids = self.engine.runner, tokens.ids
+    def _resolved(self, variant: Variant, tokens: Tokenized, base: CompressedContext | None) -> Variant:
         if base is not None:
-            return for_growth(runner, variant, base, ids[base.n_tokens :])
-        n_opening = tokens.n_document or tokens.n_context
-        return for_text(runner, variant, n_opening, bool(runner.after_images(ids)), len(ids) - n_opening)
+            return resolve(self.engine.runner, variant, tokens.ids[base.n_tokens :], base)
+        return resolve(self.engine.runner, variant, tokens.ids, n_opening=tokens.n_document or tokens.n_context)
 
-    def _on_cache(self, variant: Variant) -> bool:
-        return bool(on_cache.reason(self.engine.runner, variant, self.reading))
+    def _is_limited(self, variant: Variant, base: CompressedContext | None = None) -> bool:
+        return bool(self.engine.limitation(variant, self.reading, base))
 
     def _footprint(self, variant: Variant) -> Footprint:
         return Footprint(backend_for(self.engine.backend, variant.press).runner, variant, self.reading.chunk_size)
@@ -131,7 +127,7 @@ class RequestPlanner:
         named: Named | None,
         base: CompressedContext | None,
     ) -> Recall:
-        grows = variant.chunkable and not self._on_cache(variant) and not (base and base.on_cache)
+        grows = variant.chunkable and not self._is_limited(variant, base)
         if base is not None and (grows or variant != Variant()):
             self.engine.check_growth(variant, base)
         ids = tokens.ids[: tokens.n_context if grows or base is None else base.n_tokens]
@@ -159,12 +155,12 @@ class RequestPlanner:
                 ceiling.growth.check_replays(n_context + n_more)
                 folds = True
         row = partial(footprint.row, len(question), 1 + options.prompt_lookup_num_tokens)
-        folding = footprint.folding(n_context, n_more) if folds or self._on_cache(variant) else 0
+        folding = footprint.folding(n_context, n_more) if folds or self._is_limited(variant) else 0
         demand = Demand(recall.need, row, folding, turn=footprint.turn)
         size = len(tokens.ids) - recall.n_stored()
         answer = question, options, form, ceiling
         plan = Plan(
-            recall.make, demand, recall.key, n_context, size, self._on_cache(variant), *answer, named=recall.named
+            recall.make, demand, recall.key, n_context, size, self._is_limited(variant), *answer, named=recall.named
         )
         goes_on = recall.grows and request.n_answers == 1
         return replace(plan, keep_turn=partial(recall.keep_turn, following)) if following and goes_on else plan

@@ -106,7 +106,7 @@ class Store:
     def put(self, key: Key, context: CompressedContext, maker: Hashable) -> bool:
         """As `remember`, and it reaches the disk a moment later."""
         kept = self.remember(key, context, maker)
-        if self.folder is None or context.on_cache or not self.folder.has_room(context.nbytes):
+        if self.folder is None or not context.can_save or not self.folder.has_room(context.nbytes):
             return kept
         if len(self._unwritten) < MOST_UNWRITTEN:
             with self._lock:

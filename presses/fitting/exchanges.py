@@ -56,7 +56,7 @@ def observe(
         attended = _attention(tensors, layout, prefill.layers[i], ends.get(holder), params)
         if holder in ends:
             found[holder].append(attended)
-            if len(found[holder]) == runner.holders.count(holder) * (len(rows) if runner.on_cache else 1):
+            if len(found[holder]) == runner.holders.count(holder) * (1 if runner.batched else len(rows)):
                 note(holder, _joined(found.pop(holder)))
         return attended.output
 
@@ -65,7 +65,7 @@ def observe(
             layout = _Layout([len(seen.tokens)], range(len(seen.tokens)), seen.keys.device)
             attention(seen.layer, (seen.tokens.queries, seen.keys, seen.values), layout, runner.params(seen.layer))
 
-    if runner.on_cache:  # its rows cannot lie end to end
+    if not runner.batched:  # its rows cannot lie end to end
         for row in rows:
             prefill.replay(row, replayed)
         return

@@ -46,7 +46,7 @@ def _lumped(logprobs: Tensor, likeliest: Tensor) -> Tensor:
 
 def probe_prompts(prefill: Prefill, count: int, length: int) -> list[list[int]]:
     """The ids before each answer. Refuses a model or a context that cannot run them. Reads no layers."""
-    if prefill.runner.on_cache:
+    if not prefill.runner.batched:
         name = type(prefill.runner.model).__name__
         raise ValueError(f"AutoPress runs its probes as a batch, which {name} cannot: use FittedPress with a ratio")
     if images_in(prefill.token_ids):

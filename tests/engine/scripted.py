@@ -39,7 +39,7 @@ class Case:
 
     def row(self):
         context = SimpleNamespace(
-            on_cache=False,
+            batched=True,
             decode_press=None,
             layers={},
             n_tokens=len(self.context),

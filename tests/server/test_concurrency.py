@@ -46,7 +46,7 @@ def held(pipe):
         clients.steps.gate.set()
         wait_for(clients.idle)
         batch = clients.server.worker.scheduler.batch
-        assert not (batch.tails.places or batch.adapters)
+        assert not batch.tails.places
 
 
 def start(clients, requests):

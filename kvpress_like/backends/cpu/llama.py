@@ -126,7 +126,7 @@ def unsupported_reason(runner: Runner) -> str | None:
     plain = all(type(w) is nn.Parameter and w.dtype == specs[0].dtype and w.is_contiguous() for w in model.parameters())
     turned = 2 * len(body.rotary_emb.inv_freq) == specs[0].key_size
     usual = stock and shaped and alike and plain and turned and runner.config.hidden_act == "silu"
-    usual = usual and not runner.on_cache and _has_its_shapes(body, model.lm_head, specs[0])
+    usual = usual and runner.batched and _has_its_shapes(body, model.lm_head, specs[0])
     return None if usual else "the model has modules or weights of other kinds"
 
 

@@ -37,7 +37,7 @@ class CpuBackend(Backend):
         # intermediates back to the system, and the next layer pays a page fault for each 4 kB of its own.
         torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
         tune = partial(tune_linears, kernels=kernels)
-        if not runner.on_cache:
+        if runner.batched:
             self.sources = Sources(runner.specs, runner.device)
         if kernels.dtype == torch.float32:
             runner.retune(tune)
@@ -74,7 +74,7 @@ class CpuBackend(Backend):
     def _widened(self, tune: Any) -> str | None:
         """Make the model compute in float32, or say why it must keep its own dtype between the products."""
         runner = self.runner
-        if runner.on_cache:
+        if not runner.batched:
             return "the model runs on a Transformers Cache"
         if any(type(weight) is not nn.Parameter or weight.is_meta for weight in runner.model.parameters()):
             return "its weights are quantised or offloaded"

@@ -40,7 +40,7 @@ def open_cuda(runner: Runner) -> Backend:
 
 def unsupported_reason(runner: Runner) -> str | None:
     """Why the kernel cannot run this model, or None if it can."""
-    if runner.on_cache:
+    if not runner.batched:
         return "the model runs on a Transformers Cache"
     if len({spec.device.type for spec in runner.specs}) > 1:
         return "some of its layers run on the CPU"

@@ -1,7 +1,7 @@
 """Compressed contexts that live in a Transformers `Cache`, and the rows that answer from them."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from ...backends.base import Backend
 from ...compress.options import snapshot
-from ...engine.batch import StepInput
+from ...engine.batch import Batch, Calls, StepInput, batch_class
 from ...internals.pytorch import write_count
 from ...kv.context import CompressedContext
 from ...model.attention import Pass, running, without_cudnn
@@ -55,7 +56,15 @@ class CacheContext(SharedContext):
     spare: BasePress | None = None
     """A copy of a press with a hook of its own, as the prefill left it."""
 
-    on_cache: ClassVar[bool] = True
+    can_save: ClassVar[bool] = False
+
+    @property
+    def supports_rollback(self) -> bool:
+        return False
+
+    @property
+    def step_press(self) -> None:
+        """Its hooks call the press."""
 
     @cached_property
     def nbytes(self) -> int:
@@ -82,6 +91,32 @@ class CacheContext(SharedContext):
             shadow = shadow_of(self.shadow or shadow)
             press = snapshot(self.spare, with_state=True) if any(r.scope.press is press for r in others) else press
         return CacheRow(runner, shadow, cache, PressScope(press, seed=seed, prefilling=False))
+
+
+class CacheBatch(Batch):
+    """Its rows run one after another."""
+
+    shares_calls = False
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self.rows: dict[Hashable, CacheRow] = {}
+
+    def calls(self, inputs: Sequence[StepInput]) -> Calls:
+        for one in inputs:
+            assert isinstance(one.context, CacheContext)
+            if one.row not in self.rows:
+                self.rows[one.row] = one.context.open_row(self.runner, one.seed, self.rows.values())
+            yield [one] * one.n_logits, self.rows[one.row].step(one, self._rope_length(one))
+
+    def nbytes(self, row: Hashable, context: CompressedContext, n_tail: int) -> int:
+        return self.rows[row].nbytes
+
+    def release(self, row: Hashable) -> None:
+        self.rows.pop(row, None)
+
+
+batch_class.register(CacheContext, lambda context: CacheBatch)
 
 
 @dataclass

@@ -34,7 +34,7 @@ def reason(runner: Runner, variant: Variant, options: PrefillOptions) -> str | N
     """Why the context has to be read on a cache and stay there; None if the engine can hold it."""
     if variant.needs & Needs.HOOK:
         return f"{type(variant.press).__name__} overrides forward_hook"
-    if runner.on_cache:
+    if not runner.batched:
         return f"{type(runner.model).__name__} runs on a Transformers Cache, since {runner.info.unsupported_reason}"
     if (cache := options.cache) is None:
         return None
@@ -66,7 +66,7 @@ def check_context(runner: Runner, context: CompressedContext) -> None:
         context.check_intact()
     if isinstance(context, CacheContext) and context.placement != (runner.model.device, runner.model.dtype):
         raise ValueError("this context is held in a Cache made on another device or in another dtype")
-    if runner.on_cache and not context.on_cache:
+    if not runner.batched and not isinstance(context, CacheContext):
         raise ValueError(f"compress the text again: {reason(runner, Variant(), PrefillOptions())}")
 
 
@@ -121,7 +121,7 @@ def compress(compressor: Compressor, prompt: ContextPrompt, variant: Variant, op
         model=compressor.identity,
         closing=prompt.closing,
         enable_thinking=prompt.enable_thinking,
-        regime=rope_length,
+        rope_length=rope_length,
         decode_press=decode_press,
         report=scope.report,
         template=prompt.template,

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from kvpress_like.compat.cache.engine import CompatibleEngine
 from kvpress_like.engine.engine import Engine
 from kvpress_like.prefill import Progress
 from kvpress_like.press import BasePress
@@ -124,7 +125,7 @@ def from_booksum(press: DuoAttentionPress, model: Any) -> Artefact:
     if not model.config.name_or_path:
         raise Unavailable("the model has no name to load its tokenizer by")
     chapters = booksum(50)
-    engine = Engine(model, AutoTokenizer.from_pretrained(model.config.name_or_path), shape_of(model).device())
+    engine = CompatibleEngine(model, AutoTokenizer.from_pretrained(model.config.name_or_path), shape_of(model).device())
     recipe = MeanQueryReach(press, shape_of(model), 0)
     for chapter in chapters:
         show(engine, engine.tokenizer.encode(chapter, verbose=False)[: engine.runner.position_limit], [recipe], False)
