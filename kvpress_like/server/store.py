@@ -76,6 +76,18 @@ class Store:
         digests = _digests(ids, sorted({key.n_tokens for key in keys}))
         return sorted((key for key in keys if key.digest == digests[key.n_tokens]), reverse=True)
 
+    def longest_common(self, family: str, ids: Sequence[int]) -> tuple[Key, int] | None:
+        """The stored context that shares the most first tokens with these, and how many. The shortest of equals."""
+        best, wanted = next(((key, key.n_tokens) for key in self.prefixes(family, ids)), None), _numbers(ids)
+        for key in sorted({key for key in [*self._in_memory(), *self._on_disk()] if key.family == family}):
+            if min(key.n_tokens, len(ids)) > (longest := best[1] if best else 0):
+                context = self.peek(key)
+                held = context.token_ids if context else self.folder.token_ids(str(key)) if self.folder else ()
+                same = _numbers(held[: len(ids)]) == wanted[: len(held)]
+                if (count := len(same) if same.all() else int(same.argmin())) > longest:
+                    best = key, count
+        return best
+
     def peek(self, key: Key) -> CompressedContext | None:
         """If it is in memory."""
         return self.memory.peek(key) or self._unwritten.get(key)
@@ -222,10 +234,15 @@ def _text(ids: Sequence[int]) -> str:
     return "".join(map(chr, ids))
 
 
-def _digests(ids: Sequence[int], lengths: Sequence[int]) -> dict[int, str]:
-    """Of the first tokens, for each of these ascending lengths. An image's tokens stand for that very image."""
+def _numbers(ids: Sequence[int]) -> np.ndarray:
+    """An image's tokens stand for that very image."""
     numbers = [int.from_bytes(one.image.digest[:8], signed=True) if type(one) is ImageToken else one for one in ids]
-    tokens, running, digests = np.array(numbers, "<i8"), hashlib.sha256(), {}
+    return np.array(numbers, "<i8")
+
+
+def _digests(ids: Sequence[int], lengths: Sequence[int]) -> dict[int, str]:
+    """Of the first tokens, for each of these ascending lengths."""
+    tokens, running, digests = _numbers(ids), hashlib.sha256(), {}
     for start, end in zip([0, *lengths], lengths, strict=False):
         running.update(tokens[start:end].tobytes())
         digests[end] = running.hexdigest()[:32]
