@@ -5,7 +5,7 @@ import pytest
 
 from .answers import open_pipeline
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/api.json"))
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/contexts.json"))
 assert RELEASES, "no release is recorded, so these tests would all be skipped"
 
 

@@ -3,6 +3,7 @@
 import importlib
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -15,8 +16,9 @@ from .commands import describe_commands
 from .snapshots import losses, read
 
 
-def test_names_and_arguments_are_still_there(release):
-    assert [one for path, old in read(release / "api.json").items() for one in breaks(path, old)] == []
+@pytest.mark.parametrize("file", sorted(Path(__file__).parent.glob("*/api.json")), ids=lambda file: file.parent.name)
+def test_the_documented_names_and_arguments_are_still_there(file):
+    assert [one for path, old in read(file).items() for one in breaks(path, old)] == []
 
 
 def test_a_star_import_gives_the_same_names(release):

@@ -1,9 +1,11 @@
-"""The Python names of a release."""
+"""The Python names that a release's docs show."""
 
 import importlib
 import inspect
 import pkgutil
+import re
 import sys
+from pathlib import Path
 
 import kvpress_like as kv
 from kvpress_like.frontend import request
@@ -20,7 +22,7 @@ OTHERS = [
     "kvpress_like.presses.learned.calibration:calibrate",
     "kvpress_like.presses.lukv_press:BUDGET_CURVE_URLS",
 ]
-INTERNAL = ["kvpress_like:CompressedContext.stepper", "kvpress_like:KVPressTextGenerationPipeline.engine"]
+REFERENCE = Path(kv.__file__).parents[1] / "docs" / "api.md"
 
 
 def exported():
@@ -59,7 +61,14 @@ def api():
         if inspect.isclass(value) and id(value) not in seen:
             entries |= {f"{path}.{name}": describe(f"{path}.{name}") for name in members(value)}
         seen.add(id(value))
-    return {path: entry for path, entry in entries.items() if path not in INTERNAL}
+    sections = dict(re.findall(r"(?ms)^### `[\w.]*?(\w+)`$(.*?)(?=^##|\Z)", REFERENCE.read_text(encoding="utf-8")))
+
+    def is_shown(path):
+        name, _, member = path.partition(":")[2].partition(".")
+        return path in OTHERS or (name in sections and (not member or re.search(rf"`{member}\b", sections[name])))
+
+    del entries["kvpress_like:CompressedContext"]["arguments"]  # only the pipeline makes one
+    return {path: entry for path, entry in entries.items() if is_shown(path)}
 
 
 def presses():

@@ -59,6 +59,12 @@ def contexts(pipe):
     files = {f"contexts/{name}.safetensors": press for name, press in CONTEXTS.items()}
     for file, press in files.items():
         pipe.compress(TEXT, press, seed=0).save(file)
+    chat = pipe.chat(TEXT, max_cache_bytes=14_000, max_new_tokens=4)
+    chat.ask(QUESTIONS[2])
+    others = {"chat": chat.context, "rounded": pipe.compress(TEXT, CONTEXTS["head_wise"], bits=(6, 4))}
+    for name, context in others.items():
+        context.save(f"contexts/{name}.safetensors")
+    files = [*files, *(f"contexts/{name}.safetensors" for name in others)]
     return {file: checked(pipe, partial(from_context, pipe, file), ASK) for file in files}
 
 
