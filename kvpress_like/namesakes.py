@@ -15,7 +15,9 @@ A built-in press is its own view, and has none of this machinery.
 import copy
 import enum
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import field, fields, is_dataclass
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -32,6 +34,7 @@ KVPRESS_NAMES = KVPRESS_ENTRY_POINTS | {
 """A subclass that defines one of these always overrides it."""
 DOCUMENTED = {"validate", "score_layer", "press_layer", "press_context", "press_step", "chunkable", "score_reads_ratio"}
 """What docs/writing-a-press.md says to override, beside `own_needs`."""
+_watched = ContextVar[tuple[str, list[str]] | None]("kvpress_like_watched", default=None)
 
 
 def ours(press: Press) -> Press:
@@ -47,6 +50,16 @@ def is_users(press: Any) -> bool:
 def declares(press: Any, name: str) -> bool:
     """Whether the user has defined this name, on the press or in one of its classes."""
     return is_users(press) and bool(_definitions(theirs(press), name, type(theirs(press)).__mro__))
+
+
+@contextmanager
+def watching(name: str) -> Iterator[list[str]]:
+    """Gives a list that gets an item whenever this attribute of a user's press is read."""
+    token = _watched.set((name, reads := list[str]()))
+    try:
+        yield reads
+    finally:
+        _watched.reset(token)
 
 
 def theirs(press: Press) -> Press:
@@ -106,7 +119,9 @@ def _may_clash(name: str, value: Any) -> bool:
 
 def _get(press: Any, name: str) -> Any:
     """On the press itself, any definition of the user's comes first, even that of a mixin listed after our class."""
-    cls = type(press)
+    cls, watched = type(press), _watched.get()
+    if watched is not None and name == watched[0]:
+        watched[1].append(name)
     if name not in cls._kvpress_like_members:
         return object.__getattribute__(press, name)
     for owner, value in _definitions(press, name, cls.__mro__):

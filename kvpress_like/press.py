@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from .checks import check_number, check_type
 from .layer import Layer
 from .model.runner import Runner
-from .namesakes import declares, keep_apart, ours, theirs
+from .namesakes import declares, keep_apart, ours, theirs, watching
 from .prefill import Prefill
 from .ratio import n_kept
 from .selection import best
@@ -250,7 +250,7 @@ class ScorerPress(BasePress):
 
     heads_agree = True
     score_reads_ratio: ClassVar[bool] = False
-    """If false, one scoring serves every ratio of a sweep. Your own scorer has to say so itself."""
+    """If not, one scoring serves every ratio of a sweep. It is also noticed if your own scorer reads the ratio."""
 
     def validate(self) -> None:
         check_ratio(self.compression_ratio)
@@ -261,10 +261,17 @@ class ScorerPress(BasePress):
 
     def scores(self, layer: Layer) -> Tensor:
         """[H, N] in at least float32, finite except for −inf on padding. Wrappers call this."""
-        unknown = declares(self, "score_layer") and not declares(self, "score_reads_ratio")
-        by_ratio = self.score_reads_ratio or unknown or self.overrides("score")
-        key = self.settings() if by_ratio else self.settings("compression_ratio")
-        return layer.memo.get(key, lambda: self._padded_scores(layer))
+        own = functools.partial(self._padded_scores, layer)
+        if self.score_reads_ratio or self.overrides("score"):
+            return layer.memo.get(self.settings(), own)
+
+        def scored() -> tuple[Tensor, bool, float]:
+            with watching("compression_ratio") as reads:  # a user's scorer need not say that it reads it
+                scores = own()
+            return scores, bool(reads), self.compression_ratio
+
+        scores, by_ratio, ratio = layer.memo.get(self.settings("compression_ratio"), scored)
+        return layer.memo.get(self.settings(), own) if by_ratio and ratio != self.compression_ratio else scores
 
     def _padded_scores(self, layer: Layer) -> Tensor:
         if not layer.even:

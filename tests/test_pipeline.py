@@ -66,7 +66,8 @@ def test_the_shape_of_results(pipe):
     assert list(one) == ["answer", "details", "compression"]
     details = ["token_ids", "logprobs", "finish_reason", "stop", "model_calls", "reasoning", "final_answer"]
     assert list(one["details"]) == [*details, "peak_cache_bytes", "final_cache_bytes"]
-    assert list(one["compression"]) == ["context_tokens", "kept_entries", "total_entries", "cache_bytes", "full_bytes"]
+    sizes = ["context_tokens", "kept_entries", "total_entries", "cache_bytes", "full_bytes"]
+    assert list(one["compression"]) == [*sizes, "prefill_peak_bytes", "press_peak_bytes"]
     assert [details["model_calls"] for details in several["details"]] == [1, 0, 3]
     assert several["answers"][2] == one["answer"]
     assert pipe([], question="Who?") == []
@@ -285,7 +286,7 @@ def reassigned():
         ({"press": reassigned()}, r"compression_ratio .* not 1\.5"),
         ({"press": "snapkv"}, "press must be a press"),
         ({"press": ada(), "budget": 9}, "not both"),
-        ({"budget": 9}, "budget needs a press"),
+        ({"compression_ratio": 0.5}, "did you mean 'ratio'"),
         ({"batch_size": 0}, "batch_size"),
         ({"prefill_chunk_size": 0}, "prefill_chunk_size"),
         ({"max_new_tokens": 2000}, r"152 tokens.*\(2000\) need 2164 positions.*has 2048.*max_context_length=36"),

@@ -36,8 +36,8 @@ def choose(
     else:
         name = canonical_name(name)  # so a client can name no file or module
         press = config.press if name == config.press_name else _named(name, ratio)
-        if press is None and (ratio or (budget, size) != (None, None)):
-            raise ValueError("no_press takes no ratio, budget or max_cache_bytes")
+    if name == "no_press" and (ratio or (budget, size) != (None, None)):
+        raise ValueError("no_press takes no ratio, budget or max_cache_bytes")
     if not sized and press is config.press and name in (None, config.press_name):
         sizes = {"ratio": config.ratio, "budget": config.budget}
     elif sized and press is not None and (press is config.press or ours(press).has_ratio):
