@@ -11,7 +11,7 @@ import kvpress_like as kv
 from docs import make_api
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def without_code_blocks(page: Path) -> str:
