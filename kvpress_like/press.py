@@ -22,7 +22,7 @@ from .prefill import Prefill
 from .ratio import n_kept
 from .selection import best
 from .support.checks import check_number, check_type
-from .support.namesakes import declares, keep_apart, ours, theirs
+from .support.namesakes import declares, keep_apart, ours, theirs, watching
 
 
 class Needs(enum.Flag):
