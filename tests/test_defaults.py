@@ -5,14 +5,14 @@ import pytest
 import kvpress_like as kv
 
 from .model.families import LATENT, family_model
-from .presses.reference import assert_same_context
+from .presses.reference import assert_same_context, kept
 from .tiny import TEXT, tiny_model, tiny_pipeline
 
 
 def test_a_ratio_or_a_budget_alone_is_fitted(pipe):
     by_ratio, by_budget = pipe.compress(TEXT, ratio=0.75), pipe.compress(TEXT, budget=30)
-    assert_same_context(by_ratio, pipe.compress(TEXT, kv.FittedPress(0.75)))
-    assert_same_context(by_budget, pipe.compress(TEXT, kv.FittedPress(), budget=30))
+    assert kept(by_ratio) == kept(pipe.compress(TEXT, kv.FittedPress(0.75)))
+    assert kept(by_budget) == kept(pipe.compress(TEXT, kv.FittedPress(), budget=30))
     assert by_ratio.compression["chosen_press"] == by_budget.compression["chosen_press"] == "FittedPress"
     assert by_ratio.bits is None
     assert pipe(TEXT, question="Who?", ratio=0.75, max_new_tokens=1)["compression"] == by_ratio.compression
@@ -31,7 +31,11 @@ def test_a_ratio_goes_to_a_named_press_and_replaces_the_pipelines_own(pipe):
 
 def test_a_context_grows_and_shrinks_by_the_choice_that_it_remembers(pipe, tmp_path):
     pipe.compress(TEXT, ratio=0.5).save(tmp_path / "context")
-    grown = pipe.extend(kv.CompressedContext.load(tmp_path / "context"), TEXT)
+    segments = []
+    grown = pipe.extend(
+        kv.CompressedContext.load(tmp_path / "context"), TEXT * 3, progress=lambda *told: segments.append(told)
+    )
+    assert [told for told in segments if told[0] == "fit"][-1] == ("fit", 1, 1)  # only the new text is fitted
     for context, ratio in ((grown, 0.5), (pipe.compress(grown, ratio=0.8), 0.8)):
         assert context.compression["chosen_press"] == "FittedPress"
         assert context.compression["chosen_ratio"] == pytest.approx(ratio, abs=0.01)

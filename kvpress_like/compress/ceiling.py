@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ..kv.bits import fewer
-from ..kv.codes import overhead, row_bytes
+from ..kv.codes import GROUP, overhead, row_bytes
 from ..kv.context import CompressedContext
 from ..kv.quantized import SHORT, rounds
 from ..model.runner import Runner
@@ -97,7 +97,8 @@ class Ceiling:
 
     def break_even(self, n_tokens: int) -> int:
         """The most entries per head with which a pressed context is no larger than an unpressed one."""
-        return max(1, n_tokens * self._stored(self.runner.pressed) // max(1, self.head_bytes(n_tokens)))
+        whole = (n_tokens - (GROUP - 1) * self._rounds) * self._stored(self.runner.pressed)  # a last group has gaps
+        return max(1, whole // max(1, self.head_bytes(n_tokens)))
 
     def entries_for(self, n_more: int, context: CompressedContext) -> int:
         """The entries per head that this context must give up for a tail of `n_more` tokens more."""

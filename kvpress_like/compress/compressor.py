@@ -109,7 +109,7 @@ def context_of(
     """The press's marks stay only on a context that is likely to be pressed again, or that cannot be read again."""
     variant = variant or Variant()
     steps = variant.needs & Needs.STEPS
-    marked = bool(steps or prefill.runner.after_images(prefill.token_ids)) or variant.max_cache_bytes is not None
+    marked = bool(steps or variant.chosen or variant.max_cache_bytes or prefill.runner.after_images(prefill.token_ids))
     forgetful = not marked and any(one.entry_bytes for one in variant.family)
     recipe = replace(variant.recipe, n_pressed=0 if forgetful else prefill.start, n_pinned=prefill.n_pinned)
     blank = CompressedContext((), {}, (), 0, identity, prompt.closing, prompt.enable_thinking, prefill.rope_length)
