@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import torch
@@ -47,6 +48,21 @@ def failed_among_others(pipe):
     assert isinstance(request.error, KeyError)
 
 
+def read_together(error=None):
+    def progress(*_):
+        if error:
+            raise error
+
+    def call(pipe):
+        texts, options = [TEXT[:40], TEXT[40:70]], pipe.engine.options({"max_new_tokens": 2})
+        base = pipe.compress("Hi.")
+        makers = [partial(pipe.extend, base, text, progress=progress) for text in texts]
+        with suppress(KeyboardInterrupt, KeyError):
+            pipe.engine.scheduler().finish([Request(one, [5], options, one, size=40) for one in makers])
+
+    return call
+
+
 CALLS = {
     "chat": chat,
     "call": lambda pipe: pipe(TEXT, "Who?", **ASK),
@@ -56,6 +72,9 @@ CALLS = {
     "error": failed(KeyError),
     "out of memory": failed(torch.OutOfMemoryError),
     "isolated error": failed_among_others,
+    "read together": read_together(),
+    "error in a shared read": read_together(KeyError),
+    "Ctrl-C in a shared read": read_together(KeyboardInterrupt),
 }
 
 

@@ -1,38 +1,52 @@
-"""The decode loop, and the queue of requests that feeds it. The pipeline, the harness and the server all use it."""
+"""The one loop that reads contexts and decodes answers, for the pipeline, the harness and the server."""
 
 import enum
+import math
 import threading
 import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..kv.context import CompressedContext
-from .batch import Batch
+from ..model.sharing import SHARED_TOKENS, SHORT_TOKENS
+from ..support.memo import Clock
+from ..support.pausing import pausing
+from .batch import SLICE_TOKENS, Batch
 from .cache import SequenceCeiling
 from .oom_batching import Batcher
 from .params import SamplingParams
 from .sampling import choose
 from .sequence import SequenceState
+from .tasks import Task, run_together
+
+# Between two decode steps, a task runs for as long as this many of them take, and so has most of the time.
+SLICE_STEPS = 3
+LONGEST_SLICE = 0.3  # seconds
 
 
 class Prefills(enum.Enum):
-    """When a request whose context has yet to be read may start."""
+    """When a request whose context has yet to be read may start. Short contexts start together, and count as one."""
 
     AT_ONCE = enum.auto()
     ONE_A_STEP = enum.auto()
-    """So that no row waits for two prefills between its tokens."""
+    """And long work pauses for the decode steps, so that no running answer waits for it."""
     WHEN_IDLE = enum.auto()
     """So that one new context is held at a time."""
 
 
+class AbandonedError(Exception):
+    """Nobody waits for this work any more."""
+
+
 @dataclass(eq=False)
 class Request:
-    """One answer to make. The scheduler fills in the fields from `row` on."""
+    """One answer to make. The scheduler fills in the fields from `row` on. The methods are for a server to define."""
 
     context: CompressedContext | Callable[[], CompressedContext]
     """A function is called only when there is room for the row, and its result is freed after its last row."""
@@ -45,6 +59,10 @@ class Request:
     ceiling: SequenceCeiling | None = None
     finish: Callable[[SequenceState, Batch], None] | None = None
     """Called once the row has ended by itself, while the batch still has its tail."""
+    size: float = math.inf
+    """About how many tokens it has to read before its answer begins."""
+    exclusive: bool = False
+    """Whether its context must be read with no other use of the model in between."""
     row: Any = None
     compression: Mapping[str, Any] | None = None
     """That of the context that it began with."""
@@ -54,9 +72,31 @@ class Request:
     cancelled: bool = False
     admitted_ns: int = 0
 
+    def claim(self, known: CompressedContext | None, alone: bool) -> bool:
+        """Take its memory if there is room, and always if it is alone. `known` is its context, if another has it."""
+        return True
+
+    def started(self, context: CompressedContext) -> None:
+        """Before its row first runs."""
+
+    def grow(self, force: bool = False) -> bool:
+        """Take the memory for its row's next step if there is room, or by force."""
+        return True
+
+    def release(self) -> None:
+        """It has left the scheduler."""
+
 
 class Scheduler:
-    """`run` is for one thread; `submit` and `cancel` are for any."""
+    """`turn`, `run` and `close` are for one thread at a time; `submit` and `cancel` are for any.
+
+    Long work is a task: a prefill with its press, a long question, a compaction or a `finish`. Under `ONE_A_STEP` it
+    yields to the loop at a `pause()`, and otherwise it runs to its end. A new task passes the paused ones only if it
+    has less than half their size, and the one beneath gets a slice when it ends. So short requests pass a long one,
+    and none is held up for ever.
+
+    No request passes one that waits for memory, to start or to go on. So the others end and leave it room.
+    """
 
     def __init__(
         self,
@@ -73,11 +113,17 @@ class Scheduler:
         self.changed = threading.Condition()
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
+        """Those that decode. One that is in a task is not among them meanwhile."""
+        self.n_rows = 0
+        """The requests that have been admitted and not yet released."""
+        self._tasks: list[tuple[Task, float]] = []
+        """With their sizes. Only the last runs."""
+        self._ended: list[Request] = []
         self._latest: dict[Hashable, CompressedContext] = {}
-
-    @property
-    def n_rows(self) -> int:
-        return len(self.running)
+        self._short: Request | None = None
+        """The request that waits for memory."""
+        self._freed = False
+        self._due = self._step_seconds = 0.0
 
     def submit(self, requests: Iterable[Request]) -> None:
         with self.changed:
@@ -90,15 +136,33 @@ class Scheduler:
             if request in self.waiting:
                 self.waiting.remove(request)
 
-    def run(self) -> Iterator[list[Request]]:
-        """Decode until no request is left. Yields after each check, with the requests that it has ended."""
-        while self.running or self.waiting:
-            # The check comes first, so that no token, not even the first, is followed by a call it made needless.
-            deque(map(self._retire, ended := self._check()), maxlen=0)
-            yield ended
-            ended.clear()  # their contexts go before the next is read
+    def turn(self) -> list[Request]:
+        """A slice of long work, one decode step and its check. Gives the ended requests, which the next retires."""
+        # Nothing new begins as a task ends, so that its rows get their step and the task beneath its slice.
+        if not (self._tasks and self._resume()):
+            self._retire_ended()
+            self._begin_long_steps()
             self._admit()
-            self._call_model(self.running)
+        began = time.perf_counter()
+        self._call_model([request for request in self._ready() if self._long_step(request) is None])
+        self._step_seconds = time.perf_counter() - began
+        for request in filter(goes_on, self.running):
+            request.row.check()
+        if ended := [request for request in self.running if not goes_on(request)]:
+            self.running[:] = filter(goes_on, self.running)
+            self._ended += ended
+        return ended
+
+    def run(self) -> Iterator[list[Request]]:
+        """Take turns until no request is left. Yields after each, with the requests that it has ended."""
+        try:
+            while self.n_rows or self.waiting:
+                ended = self.turn()
+                self._retire_ended()
+                yield ended
+                ended.clear()  # their contexts go before the next is read
+        finally:
+            self.close()
 
     def finish(self, requests: Sequence[Request]) -> list[SequenceState]:
         """Run the requests to their end, and give their rows."""
@@ -106,19 +170,157 @@ class Scheduler:
         deque(self.run(), maxlen=0)
         return [request.row for request in requests]
 
-    def _check(self) -> list[Request]:
-        """Gives the requests that have ended."""
-        for request in filter(goes_on, self.running):
-            request.row.check()
-        ended = [request for request in self.running if not goes_on(request)]
-        for request in ended:
-            self.running.remove(request)
-        return ended
+    def close(self) -> None:
+        """Give up the paused tasks."""
+        while self._tasks:
+            self._tasks.pop()[0].close()
 
-    def _retire(self, request: Request) -> None:
-        if request.finish is not None and request.error is None and not request.cancelled:
-            [[(_, request.error)]] = self.batcher.run(self._finish, [request], repeatable=False)
+    def _begin(
+        self, work: Callable[[list[Request]], None], requests: list[Request], size: float, exclusive: bool
+    ) -> None:
+        def run(task: Task) -> None:
+            pauses = self.prefills is Prefills.ONE_A_STEP
+            with pausing(partial(self._pause, task, requests, exclusive) if pauses else None):
+                work(requests)
+
+        self._tasks.append((Task(run, self.batch.runner.device), size))
+        self._resume()
+
+    def _may_begin(self, size: float) -> bool:
+        return all(2 * size < other for _, other in self._tasks)
+
+    def _resume(self) -> bool:
+        """Give the latest task a slice. Whether it has ended."""
+        task, _ = self._tasks[-1]
+        self._due = time.perf_counter() + min(LONGEST_SLICE, SLICE_STEPS * self._step_seconds)
+        task.resume()
+        if task.done:
+            self._tasks.pop()
+        return task.done
+
+    def _pause(self, task: Task, requests: Sequence[Request], exclusive: bool) -> None:
+        if all(request.cancelled for request in requests):
+            with self.changed:
+                unread = {request.key for request in requests if callable(request.context)}
+                if not any(request.key in unread for request in self.waiting):
+                    raise AbandonedError
+        wanted = not exclusive and (self.running or self.waiting or self._ended)
+        if wanted and Clock(task.device).now() >= self._due:  # it waits for the work that a GPU has queued
+            task.suspend()
+
+    def _ready(self) -> list[Request]:
+        """The requests whose rows await a step and have the memory for it."""
+        return [request for request in self.running if _awaits_step(request) and request.grow()]
+
+    def _admit(self) -> None:
+        if stalled := [request for request in self.running if _awaits_step(request) and not request.grow()]:
+            if len(stalled) == self.n_rows:  # none will end and leave room, so the longest answer goes on alone
+                max(stalled, key=lambda request: len(request.row.token_ids)).grow(force=True)
+            return
+        if self.n_rows < self.batcher.size:  # memory was short, and rows have left since
+            self.batcher.size = self.max_rows
+        if not self.waiting:
+            self._latest.clear()
+        may_read = self.prefills is not Prefills.WHEN_IDLE or not self.n_rows
+        while self.waiting and (group := self._take(may_read)):
+            self._begin(self._start, group, min(request.size for request in group), group[0].exclusive)
+            may_read = self.prefills is Prefills.AT_ONCE
+
+    def _take(self, may_read: bool) -> list[Request]:
+        """From the queue, in order of arrival: one request, or several whose short contexts are read together."""
+        group, seats = list[Request](), self.batcher.size - self.n_rows
+        with self.changed:
+            for request in self.waiting:
+                if not self._may_begin(request.size) and request is not self._short:
+                    continue
+                if (seats := seats - 1) < 0 or not self._may_begin(request.size):
+                    break
+                if any(request.key == one.key for one in group):  # it keeps its seat until that context is there
+                    continue
+                if group and not _read_together([*group, request]):
+                    break
+                if not group and request.key not in self._latest:
+                    self._latest.clear()
+                if ((known := self._known(request)) is None and not may_read) or not self._claim(request, known):
+                    break
+                request.reused, request.admitted_ns = known is not None, time.perf_counter_ns()
+                request.context = request.context if known is None else known
+                group.append(request)
+                self.n_rows += 1
+                if known is not None:
+                    break
+            for request in group:
+                self.waiting.remove(request)
+        return group
+
+    def _known(self, request: Request) -> CompressedContext | None:
+        if not callable(request.context):
+            return request.context
+        started = {one.key: one.context for one in self.running if not callable(one.context)} | self._latest
+        return started.get(request.key)
+
+    def _claim(self, request: Request, known: CompressedContext | None) -> bool:
+        if request is self._short and not self._freed:
+            return False
+        if not (claimed := request.claim(known, not self.n_rows)):
+            self._short, self._freed = request, False
+        elif request is self._short:
+            self._short = None
+        return claimed
+
+    def _start(self, unstarted: list[Request]) -> None:
+        """Read their contexts. If that fails, those that have not started yet try again in halves."""
+
+        def start(request: Request) -> None:
+            if callable(request.context):
+                request.context = self._latest[request.key] = request.context()
+            request.compression = request.context.compression
+            if request.options is not None:
+                request.row = self.new_row(request.context, request.prompt, request.options, request.ceiling)
+            request.started(request.context)
+            leave(request, None)
+
+        def leave(request: Request, error: Exception | None) -> None:
+            unstarted.remove(request)
+            request.error, self._freed = error, True
+            self.running.append(request)
+
+        def start_all(requests: Sequence[Request]) -> list[None]:
+            run_together([partial(start, one) for one in requests if one in unstarted], self.batch.runner.device)
+            return [None] * len(requests)
+
+        for outcomes in self.batcher.run(start_all, list(unstarted)):
+            for request, error in outcomes:
+                if error is not None:
+                    leave(request, error)
+
+    def _retire_ended(self) -> None:
+        for request in list(self._ended):
+            finishes = request.finish is not None and request.error is None and not request.cancelled
+            if finishes and not self._may_begin(0):
+                continue
+            self._ended.remove(request)
+            if finishes:
+                self._begin(self._finish, [request], 0, False)
+            else:
+                self._release(request)
+
+    def _finish(self, requests: list[Request]) -> None:
+        [request] = requests
+
+        @torch.inference_mode()
+        def finish(_: Any) -> list[None]:
+            assert request.finish is not None
+            request.finish(request.row, self.batch)
+            return [None]
+
+        [[(_, request.error)]] = self.batcher.run(finish, requests, repeatable=False)
+        self._release(request)
+
+    def _release(self, request: Request) -> None:
         self.batch.release(request.row and request.row.cache)
+        request.release()
+        self.n_rows, self._freed = self.n_rows - 1, True
         if request.error is None:
             return
         # The error's frames hold the request, so that only a garbage collection would free its context.
@@ -129,56 +331,23 @@ class Scheduler:
             finally:
                 request.error = None
 
-    def _next(self) -> Request | None:
-        """In order of arrival."""
-        return self.waiting[0] if self.waiting else None
+    def _long_step(self, request: Request) -> int | None:
+        """The size of a row's next step, if that is to be a task: a long question, or a compaction."""
+        if self.prefills is not Prefills.ONE_A_STEP:
+            return None
+        cache = request.row.cache
+        n_unread = len(cache.ids) - cache.n_tail
+        return n_unread if n_unread > SLICE_TOKENS else 0 if cache.is_full else None
 
-    def _admit(self) -> None:
-        if self.n_rows < self.batcher.size:  # memory was short, and rows have left since
-            self.batcher.size = self.max_rows
-        may_read = self.prefills is not Prefills.WHEN_IDLE or not self.running
-        if not self.waiting:
-            self._latest.clear()
-        while self.n_rows < self.batcher.size:
-            with self.changed:
-                if (request := self._next()) is None or request.key not in self._latest:
-                    self._latest.clear()
-                if request is None or ((known := self._known(request)) is None and not may_read):
-                    return
-                if not self._claim(request, known):
-                    return
-                self.waiting.remove(request)
-                self.running.append(request)
-            request.reused, request.admitted_ns = known is not None, time.perf_counter_ns()
-            request.context = request.context if known is None else known
-            [[(_, request.error)]] = self.batcher.run(self._start, [request])
-            may_read = self.prefills is Prefills.AT_ONCE
+    def _begin_long_steps(self) -> None:
+        def step(requests: list[Request]) -> None:
+            self._call_model(requests)
+            self.running += requests
 
-    def _claim(self, request: Request, known: CompressedContext | None) -> bool:
-        """Take the memory for a request that is about to start. False leaves it waiting."""
-        return True
-
-    def _known(self, request: Request) -> CompressedContext | None:
-        if not callable(request.context):
-            return request.context
-        started = {one.key: one.context for one in self.running if not callable(one.context)} | self._latest
-        return started.get(request.key)
-
-    def _start(self, requests: Sequence[Request]) -> list[None]:
-        [request] = requests
-        if callable(request.context):
-            request.context = self._latest[request.key] = request.context()
-        request.compression = request.context.compression
-        if request.options is not None:
-            request.row = self.new_row(request.context, request.prompt, request.options, request.ceiling)
-        return [None]
-
-    @torch.inference_mode()
-    def _finish(self, requests: Sequence[Request]) -> list[None]:
-        [request] = requests
-        assert request.finish is not None
-        request.finish(request.row, self.batch)
-        return [None]
+        for request in self._ready():
+            if (size := self._long_step(request)) is not None and self._may_begin(size):
+                self.running.remove(request)
+                self._begin(step, [request], size, not self.batch.of(request.row.context).shares_calls)
 
     def _call_model(self, requests: Sequence[Request]) -> None:
         # A failed step spoils the rows that cannot repeat it, so rows share one only if they share the model call.
@@ -193,7 +362,7 @@ class Scheduler:
             for outcomes in self.batcher.run(self._step, group, repeatable):
                 for request, error in outcomes:
                     request.error = error
-                    if request.context is not request.row.context:  # it has folded, and shares no more
+                    if request.context is not request.row.context:  # it has been compacted, and shares no more
                         request.context, request.key = request.row.context, object()
 
     @torch.inference_mode()
@@ -207,3 +376,13 @@ class Scheduler:
 
 def goes_on(request: Request) -> bool:
     return request.row is not None and request.row.running and request.error is None and not request.cancelled
+
+
+def _awaits_step(request: Request) -> bool:
+    """The check comes first, so that no token, not even the first, is followed by a call that it made needless."""
+    return goes_on(request) and not request.row.unchecked
+
+
+def _read_together(requests: Sequence[Request]) -> bool:
+    short = all(request.size <= SHORT_TOKENS and not request.exclusive for request in requests)
+    return short and sum(request.size for request in requests) <= SHARED_TOKENS

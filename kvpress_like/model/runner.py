@@ -35,6 +35,7 @@ from .layers.probe import LayerSpec, holders_of
 from .layers.rope import Rope, RopeLengths, follow_rope_lengths, position_limit
 from .layers.temperature import follow_positions
 from .shadow import body_of, shadow_of, unwrapped
+from .sharing import SHORT_TOKENS, Attend, Text, attend_apart, offer_to_share
 from .tuning import slice_long_inputs
 from .vision.images import images_in
 from .vision.processor import FAMILIES
@@ -42,8 +43,6 @@ from .vision.tower import CallImages, VisionTower, take_images
 
 T = TypeVar("T")
 E = TypeVar("E", bound=StoredEntries)
-Attend = Callable[[int, Call], Tensor]
-"""Takes a layer's place in `Runner.specs` and its call, and gives its output as [H, G, T, dv]."""
 Change = Callable[[nn.Module], None]
 ORIGIN = "kvpress_like_origin"
 """The attribute of a shadow's attention block that holds the user's block, its rotary module, and if it is widened."""
@@ -342,14 +341,26 @@ class Runner:
 
         A hybrid goes on from `state`, and puts the state that the tokens leave in `new_state`.
         """
+        text = Text(tokens, first, rope_length, attend, RowState(len(tokens), state or {}, new_state))
+        if (offer := offer_to_share.get()) is not None:
+            offer_to_share.set(None)  # a press's replays run alone, so that only one press holds its working memory
+            plain = not (isinstance(tokens, Tensor) or images_in(tokens) or torch.is_grad_enabled())
+            if plain and len(tokens) <= SHORT_TOKENS:
+                return offer(self, text)
+        return self.read_together([text])[0]
+
+    def read_together(self, texts: Sequence[Text]) -> Sequence[Tensor]:
+        """`read` for each, in one call. Embeddings and images come alone."""
+        tokens = texts[0].tokens if len(texts) == 1 else [int(token) for text in texts for token in text.tokens]
         if isinstance(tokens, Tensor) and tokens.is_floating_point():
             inputs = {"inputs_embeds": tokens[None] if self.widen is None else tokens[None].float()}
         else:
             inputs = {"input_ids": torch.as_tensor(tokens, device=self.device)[None]}
-        positions = torch.arange(first, first + len(tokens), device=self.device)[None]
-        states = [RowState(len(tokens), state or {}, new_state)]
-        with running(self._pass(attend, [(len(tokens), rope_length)], states, self._images(tokens, True))):
-            return body_of(self.shadow)(**inputs, position_ids=positions, use_cache=False)[0][0]
+        runs, states = [(len(text.tokens), text.rope_length) for text in texts], [text.state for text in texts]
+        positions = torch.cat([torch.arange(len(text.tokens), device=self.device) + text.first for text in texts])
+        with running(self._pass(attend_apart(texts), runs, states, self._images(tokens, True))):
+            hidden = body_of(self.shadow)(**inputs, position_ids=positions[None], use_cache=False)[0][0]
+        return hidden.split([count for count, _ in runs])
 
     def logits(
         self,

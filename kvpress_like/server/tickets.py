@@ -53,7 +53,7 @@ class Plan:
     """Equal for plans that one compressed context serves."""
     n_context: int
     size: int
-    """See `Job`, as for `exclusive`."""
+    """See `Request`, as for `exclusive`."""
     exclusive: bool
     question: Sequence[int] = ()
     options: SamplingParams | None = None

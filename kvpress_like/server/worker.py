@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
 from ..engine.batch import Batch
-from ..engine.interleaving import Interleaver, Job
-from ..engine.scheduler import Prefills, Request
+from ..engine.scheduler import Prefills, Request, Scheduler
 from ..engine.sequence import SequenceState
 from ..kv.context import CompressedContext
 from .errors import explained, logger
-from .memory import Need
+from .memory import Memory, Need
 from .metrics import Metrics
 from .pieces import Delta, Ending, Piece, Usage
 from .replies import Reply, prompt_tokens
@@ -21,15 +21,54 @@ from .tickets import Plan, Ticket
 SWEEP_SECONDS = 1  # between two looks for what other servers have deleted
 
 
+class Job(Request):
+    """A ticket as the scheduler's request, with its claim on memory."""
+
+    def __init__(self, ticket: Ticket, store: Store, scheduler: Scheduler) -> None:
+        plan, context = ticket.plan, partial(_context, ticket, store)
+        finish = plan.keep_turn and partial(_keep_turn, ticket, store.memory, scheduler)
+        super().__init__(
+            context, plan.question, plan.options, plan.key, plan.ceiling, finish, plan.size, plan.exclusive
+        )
+        self.ticket, self.engine, self.memory = ticket, store.engine, store.memory
+
+    def claim(self, known: CompressedContext | None, alone: bool) -> bool:
+        plan = self.ticket.plan
+        context = plan.demand.context() if known is None else Need.of(known)
+        return self.memory.claim(self.ticket, context + _row(plan, 0) + Need(plan.demand.start), force=alone)
+
+    def started(self, context: CompressedContext) -> None:
+        ticket, plan = self.ticket, self.ticket.plan
+        ticket.context = context if plan.keep_turn or plan.options is None else None
+        if plan.scored is not None:
+            scored = replace(plan.scored, after=plan.named.open(ticket) if plan.named else None)
+            ticket.echoed = prompt_tokens(self.engine, replace(plan, scored=scored), context)
+        ticket.held = Need.of(context) + _row(plan, 0)
+        self.memory.claim(ticket, ticket.held, force=True)
+
+    def grow(self, force: bool = False) -> bool:
+        ticket = self.ticket
+        need = replace(_row(ticket.plan, len(self.row.token_ids)), contexts=ticket.held.contexts)
+        if need != ticket.held and self.memory.claim(ticket, need, force or need.nbytes <= ticket.held.nbytes):
+            ticket.held = need
+        return need == ticket.held
+
+    def release(self) -> None:
+        """Its response may be a long time in sending, and must not hold the row's context for that long."""
+        ticket = self.ticket
+        ticket.reply, ticket.held = None, Need()
+        if ticket.plan.options is not None:
+            ticket.context = None
+        self.memory.release(ticket)
+
+
 class Worker:
     """`run` is for the model's thread; `submit`, `cancel`, `stop` and `status` are for any."""
 
     def __init__(self, store: Store, max_rows: int) -> None:
         self.engine, self.store, self.memory = store.engine, store, store.memory
         settings = {"prefills": Prefills.ONE_A_STEP, "make_room": store.memory.clear, "isolate": True}
-        self.scheduler = Interleaver(
-            Batch(self.engine.backend), self.engine.row, max_rows, report=self._report, **settings
-        )
+        self.scheduler = self.engine.scheduler(max_rows, **settings)
         self.metrics = Metrics(self.status)
         self._tickets: dict[Request, Ticket] = {}
         self._stopped = False
@@ -37,13 +76,8 @@ class Worker:
     def submit(self, tickets: Sequence[Ticket]) -> None:
         with self.scheduler.changed:
             for ticket in tickets:
-                plan, ticket.submitted_ns = ticket.plan, time.perf_counter_ns()
-                job = Job(partial(self._context, ticket), plan.question, plan.options, plan.key, plan.ceiling)
-                job.size, job.exclusive, job.started = plan.size, plan.exclusive, partial(self._started, ticket)
-                job.claim, job.release = partial(self._claim, ticket), partial(self._release, ticket)
-                job.grow = partial(self._grow, ticket)
-                job.finish = plan.keep_turn and partial(self._keep_turn, ticket)
-                self._tickets[job] = ticket
+                ticket.submitted_ns = time.perf_counter_ns()
+                self._tickets[job := Job(ticket, self.store, self.scheduler)] = ticket
                 self.scheduler.submit([job])
 
     def cancel(self, tickets: Sequence[Ticket]) -> None:
@@ -64,61 +98,16 @@ class Worker:
 
     def run(self) -> None:
         scheduler, swept = self.scheduler, time.monotonic()
-        while scheduler.n_rows or not self._stopped:
-            scheduler.turn()
-            with scheduler.changed:
-                scheduler.changed.wait_for(
-                    lambda: self._stopped or scheduler.waiting or scheduler.n_rows, SWEEP_SECONDS
-                )
-            if time.monotonic() - swept >= SWEEP_SECONDS:
-                self.store.forget_orphans()
-                swept = time.monotonic()
-
-    def _claim(self, ticket: Ticket, known: CompressedContext | None, alone: bool) -> bool:
-        demand = ticket.plan.demand
-        context = demand.context() if known is None else Need.of(known)
-        return self.memory.claim(ticket, context + _row(ticket.plan, 0) + Need(demand.start), force=alone)
-
-    def _grow(self, ticket: Ticket, row: SequenceState, force: bool) -> bool:
-        need = replace(_row(ticket.plan, len(row.token_ids)), contexts=ticket.held.contexts)
-        if need != ticket.held and self.memory.claim(ticket, need, force or need.nbytes <= ticket.held.nbytes):
-            ticket.held = need
-        return need == ticket.held
-
-    def _release(self, ticket: Ticket) -> None:
-        """Its response may be a long time in sending, and must not hold the row's context for that long."""
-        ticket.reply, ticket.held = None, Need()
-        if ticket.plan.options is not None:
-            ticket.context = None
-        self.memory.release(ticket)
-
-    def _context(self, ticket: Ticket) -> CompressedContext:
-        if self.memory.is_over:  # it runs alone, so only what waits for the disk can still make room
-            self.store.flush()
-        context, ticket.n_cached, ticket.warnings = ticket.plan.context(ticket)
-        return context
-
-    def _started(self, ticket: Ticket, context: CompressedContext) -> None:
-        plan = ticket.plan
-        ticket.context = context if plan.keep_turn or plan.options is None else None
-        if plan.scored is not None:
-            scored = replace(plan.scored, after=plan.named.open(ticket) if plan.named else None)
-            ticket.echoed = prompt_tokens(self.engine, replace(plan, scored=scored), context)
-        ticket.held = Need.of(context) + _row(plan, 0)
-        self.memory.claim(ticket, ticket.held, force=True)
-
-    def _keep_turn(self, ticket: Ticket, row: SequenceState, batch: Batch) -> None:
-        """The client has its answer by now, so a failure or a lack of room costs only the next turn some time."""
-        plan = ticket.plan
-        assert plan.keep_turn is not None and ticket.context is not None
-        nbytes = ticket.held.nbytes + plan.demand.turn(ticket.context, len(row.prompt) + len(row.token_ids))
-        too_large = self.scheduler.n_rows == 1 and self.memory.is_over  # so its next turn is past the limit too
-        claim = partial(self.memory.claim, ticket, Need.of(ticket.context, nbytes=nbytes), too_large)
-        try:
-            if row.token_ids:
-                plan.keep_turn(ticket, claim, ticket.context, row, batch, ticket.reply.message())
-        except Exception as error:
-            logger.warning(f"A turn is not kept: {explained(error).message}")
+        with closing(scheduler):
+            while scheduler.n_rows or not self._stopped:
+                self._report(scheduler.turn())
+                with scheduler.changed:
+                    scheduler.changed.wait_for(
+                        lambda: self._stopped or scheduler.waiting or scheduler.n_rows, SWEEP_SECONDS
+                    )
+                if time.monotonic() - swept >= SWEEP_SECONDS:
+                    self.store.forget_orphans()
+                    swept = time.monotonic()
 
     def _report(self, ended: Sequence[Request]) -> None:
         with self.scheduler.changed:
@@ -151,6 +140,27 @@ class Worker:
             ending = _ending(request, ticket) if ended else None
             ticket.notify(Piece(ticket.index, delta, not ticket.announced, usage, ending))
             ticket.announced = True
+
+
+def _context(ticket: Ticket, store: Store) -> CompressedContext:
+    if store.memory.is_over:  # it runs alone, so only what waits for the disk can still make room
+        store.flush()
+    context, ticket.n_cached, ticket.warnings = ticket.plan.context(ticket)
+    return context
+
+
+def _keep_turn(ticket: Ticket, memory: Memory, scheduler: Scheduler, row: SequenceState, batch: Batch) -> None:
+    """The client has its answer by now, so a failure or a lack of room costs only the next turn some time."""
+    plan = ticket.plan
+    assert plan.keep_turn is not None and ticket.context is not None
+    nbytes = ticket.held.nbytes + plan.demand.turn(ticket.context, len(row.prompt) + len(row.token_ids))
+    too_large = scheduler.n_rows == 1 and memory.is_over  # so its next turn is past the limit too
+    claim = partial(memory.claim, ticket, Need.of(ticket.context, nbytes=nbytes), too_large)
+    try:
+        if row.token_ids:
+            plan.keep_turn(ticket, claim, ticket.context, row, batch, ticket.reply.message())
+    except Exception as error:
+        logger.warning(f"A turn is not kept: {explained(error).message}")
 
 
 def _row(plan: Plan, n_new: int) -> Need:

@@ -2,25 +2,25 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import Context, ContextVar
+from contextvars import ContextVar
 
-_meanwhile: ContextVar[Callable[[], None] | None] = ContextVar("kvpress_like_meanwhile", default=None)
+_at_pause: ContextVar[Callable[[], None] | None] = ContextVar("kvpress_like_at_pause", default=None)
 
 
 @contextmanager
-def pausing(meanwhile: Callable[[], None]) -> Iterator[None]:
-    """Call `meanwhile` at each `pause` of the block. It may use the model, or raise to end the work."""
-    token = _meanwhile.set(meanwhile)
+def pausing(at_pause: Callable[[], None] | None) -> Iterator[None]:
+    """Call `at_pause` at each `pause` of the block. It may suspend the work's task, or raise to end the work."""
+    token = _at_pause.set(at_pause)
     try:
         yield
     finally:
-        _meanwhile.reset(token)
+        _at_pause.reset(token)
 
 
 def may_pause() -> bool:
-    return _meanwhile.get() is not None
+    return _at_pause.get() is not None
 
 
 def pause() -> None:
-    if (meanwhile := _meanwhile.get()) is not None:
-        Context().run(meanwhile)  # so that it sees nothing of the forward call that it interrupts
+    if (at_pause := _at_pause.get()) is not None:
+        at_pause()

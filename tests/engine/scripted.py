@@ -55,6 +55,9 @@ class Case:
 
 
 class ScriptedBatch:
+    shares_calls = True
+    runner = SimpleNamespace(device=torch.device("cpu"))
+
     def __init__(self, rows):
         self.calls, self.held, self.rows = [], {}, {row.cache: row for row in rows}
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import kvpress_like as kv
+from kvpress_like.model.runner import Runner
 from kvpress_like.presses.registry import PRESSES
 
 from .serving import CHAT, OLLAMA_CHAT, PATIENCE, ROUTES, body, serving, wait_for
@@ -79,6 +80,24 @@ def test_requests_join_the_batch_and_keep_their_answers(held, served):
     held.steps.gate.set()
     assert [future.result() for future in futures] == [served.ask(**OPTIONS | request) for request in requests]
     assert (held.steps.sizes[0], max(held.steps.sizes)) == (1, 4)
+
+
+def test_short_prompts_are_read_in_one_call_and_one_fails_alone(held, served, pipe, monkeypatch):
+    @dataclass
+    class Broken(kv.KnormPress):
+        def press_layer(self, layer):
+            raise IndexError
+
+    monkeypatch.setitem(PRESSES, "broken", Broken)
+    read, calls = Runner.read_together, []
+    monkeypatch.setattr(Runner, "read_together", lambda self, texts: calls.append(len(texts)) or read(self, texts))
+    requests = [{"document": f"{name} has the key."} for name in ("Ann", "Bo", "Cy")]
+    *futures, failed = start(held, [*requests, {"document": "Di.", "press": "broken"}])
+    held.steps.gate.set()
+    assert failed.exception().status_code == 500
+    answers = [future.result() for future in futures]
+    assert calls == [1, 3, 2, 1]
+    assert answers == [served.ask(CHAT, **OPTIONS, **one) for one in requests]
 
 
 @pytest.mark.parametrize(("route", "stream"), [(CHAT, False), (OLLAMA_CHAT, True)])

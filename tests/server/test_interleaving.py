@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvpress_like.engine import interleaving
+from kvpress_like.engine import scheduler as scheduling
 
 from ..tiny import TEXT
 from .serving import CHAT, PATIENCE, serving, wait_for
@@ -24,10 +24,10 @@ WORK = {
 @pytest.fixture
 def gated(pipe, monkeypatch):
     """A server whose long work stops at its first pause until `go` is set. `log` has what ran in its pauses."""
-    monkeypatch.setattr(interleaving, "LONGEST_SLICE", 0)
+    monkeypatch.setattr(scheduling, "LONGEST_SLICE", 0)
     with serving(pipe) as clients, ThreadPoolExecutor(3) as clients.pool:
         clients.paused, clients.go, clients.log = threading.Event(), threading.Event(), []
-        scheduler, pausing = clients.server.worker.scheduler, interleaving.pausing
+        scheduler, pausing = clients.server.worker.scheduler, scheduling.pausing
 
         def watched(meanwhile):
             def at_pause():
@@ -38,7 +38,7 @@ def gated(pipe, monkeypatch):
 
             return pausing(at_pause)
 
-        monkeypatch.setattr(interleaving, "pausing", watched)
+        monkeypatch.setattr(scheduling, "pausing", watched)
         yield clients
         clients.go.set()
         wait_for(clients.idle)
