@@ -39,7 +39,7 @@ class Case:
 
     def row(self):
         context = SimpleNamespace(
-            batched=True,
+            step_press=None,
             decode_press=None,
             layers={},
             n_tokens=len(self.context),
