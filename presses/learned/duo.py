@@ -15,6 +15,7 @@ from ..measured import MeasuredPress
 from .artefact import Artefact, short_name
 from .base import Learned, PathLike, shape_of
 from .downloads import Unavailable, from_url
+from .head_scores import from_booksum
 from .shape import Shape
 
 PATTERNS = "https://raw.githubusercontent.com/mit-han-lab/duo-attention/refs/heads/main/attn_patterns"
@@ -108,8 +109,6 @@ class DuoAttentionPress(Learned, MeasuredPress):
     def obtain(self, model: Any, shape: Shape) -> dict[str, Any]:
         if not self.on_the_fly_scoring:
             return super().obtain(model, shape)
-        from .calibration import from_booksum
-
         try:
             return self.unpack(from_booksum(self, model), shape)
         except Unavailable as error:

@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 
 import kvpress_like as kv
 from kvpress_like.cli import app
-from kvpress_like.presses.learned import artefact
-from kvpress_like.presses.learned.calibration import budgets, calibrate, networks, passages
+from kvpress_like.presses.learned import artefact, passages
+from kvpress_like.presses.learned.calibration import budgets, calibrate, networks
 from kvpress_like.presses.learned.calibration.names import KINDS, presses_named
 
 from ..tiny import TEXT, tiny_model, tiny_pipeline

@@ -6,9 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
-from kvpress_like.compat.cache.engine import CompatibleEngine
 from kvpress_like.engine.engine import Engine
 from kvpress_like.prefill import Progress
 from kvpress_like.press import BasePress
@@ -17,19 +14,19 @@ from kvpress_like.support.namesakes import ours
 
 from ..artefact import Artefact, folder_for, write
 from ..base import Learned, PathLike, shape_of
-from ..downloads import Unavailable, booksum
 from ..duo import DuoAttentionPress
 from ..fastkvzip import FastKVzipPress
+from ..head_scores import MeanQueryReach
 from ..kvzap import KVzapPress
 from ..lukv import LUKVPress
+from ..passages import SHORTEST, Recipe, cut, show
 from ..qfilter import QFilterPress
 from ..restorekv import RestoreKVPress
 from ..statistics import ExpectedAttentionStatsPress
 from .budgets import BudgetCurves, RetrievalHeads
 from .destinations import check_replaceable, destinations
 from .networks import Gates, KVzapNetworks
-from .passages import SHORTEST, Recipe, cut, show
-from .queries import MeanQueryReach, QFilters, QueryStatistics
+from .queries import QFilters, QueryStatistics
 
 __all__ = ["calibrate"]
 
@@ -118,15 +115,3 @@ def _outermost_learned(press: BasePress) -> list[Any]:
     if isinstance(press, Learned):
         return [ours(press)]
     return [one for inner in ours(press).inner_presses() for one in _outermost_learned(inner)]
-
-
-def from_booksum(press: DuoAttentionPress, model: Any) -> Artefact:
-    """DuoAttention's table as kvpress makes it on the fly. A press is given no tokenizer, so it loads the model's."""
-    if not model.config.name_or_path:
-        raise Unavailable("the model has no name to load its tokenizer by")
-    chapters = booksum(50)
-    engine = CompatibleEngine(model, AutoTokenizer.from_pretrained(model.config.name_or_path), shape_of(model).device())
-    recipe = MeanQueryReach(press, shape_of(model), 0)
-    for chapter in chapters:
-        show(engine, engine.tokenizer.encode(chapter, verbose=False)[: engine.runner.position_limit], [recipe], False)
-    return recipe.finish(lambda done, total: None)

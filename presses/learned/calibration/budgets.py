@@ -11,10 +11,10 @@ from kvpress_like.layer import Layer
 from kvpress_like.prefill import Prefill
 
 from ..artefact import Artefact
+from ..head_scores import STREAMING, HeadScores
 from ..lukv import N_RATIOS
+from ..passages import Recipe, importance
 from ..shape import Shape
-from .passages import Recipe, importance
-from .queries import STREAMING, HeadScores
 
 STEPS = 200  # a head's budget is shared out in this many equal steps
 

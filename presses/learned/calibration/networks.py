@@ -14,8 +14,8 @@ from kvpress_like.selection import N_SINKS
 from ..artefact import Artefact
 from ..fastkvzip import Gate
 from ..kvzap import predictor
+from ..passages import Recipe, importance
 from ..shape import Shape
-from .passages import Recipe, importance
 
 SAMPLE_BYTES = 2**33  # of hidden states, over all layers; beyond this, tokens are sampled
 WIDTH, EPOCHS, BATCH = 512, 15, 512

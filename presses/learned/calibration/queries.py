@@ -9,11 +9,8 @@ from torch import Tensor
 from kvpress_like.layer import Layer
 
 from ..artefact import Artefact
+from ..passages import Recipe
 from ..shape import Shape
-from .passages import Recipe
-
-STREAMING = {"sink_size": 128, "recent_size": 256}
-REACH = 500  # positions over which a head's mean query looks back
 
 
 class Moments(Recipe):
@@ -63,25 +60,3 @@ class QueryStatistics(Moments):
         ]
         tensors = {"query_mean": mean.flatten(1, 2).float(), "query_cov": covariance.flatten(1, 2).float()}
         return Artefact(tensors, {"n_sink": self.press.n_sink})
-
-
-class HeadScores(Recipe):
-    """A table [L, H] for DuoAttention: the sum over passages, scaled so that the highest score is 1."""
-
-    def __init__(self, press: Any, shape: Shape, n_tokens: int) -> None:
-        super().__init__(press, shape, n_tokens)
-        self.scores = torch.zeros(shape.n_layers, shape.n_heads, dtype=torch.float32)
-
-    def finish(self, progress: Callable[[int, int], None]) -> Artefact:
-        return Artefact({"head_scores": self.scores / self.scores.max().clamp(min=1e-30)}, STREAMING)
-
-
-class MeanQueryReach(HeadScores):
-    """kvpress's scoring on the fly: how far back the mean query attends among copies of the mean key."""
-
-    def see_layer(self, layer: Layer) -> None:
-        rope, places = layer.site.rope, torch.arange(REACH, device=layer.keys.device)
-        query = rope.rotate(layer.plain_queries(layer.tokens).float().mean(2, keepdim=True), places[-1:])
-        keys = rope.rotate(layer.plain_keys().float().mean(1, keepdim=True).repeat(1, REACH, 1), places)
-        attention = layer.site.params.logits(query, keys).softmax(-1)
-        self.scores[layer.site.index] += attention.cumsum(-1).mean((1, 2, 3)).cpu()

@@ -16,9 +16,9 @@ from kvpress_like.layer import Layer
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import BasePress, Needs
 
-from ...reconstruction.kvzip import FIRST_PROMPT, KVzipPress, Replay
-from ..artefact import Artefact
-from ..shape import Shape
+from ..reconstruction.kvzip import FIRST_PROMPT, KVzipPress, Replay
+from .artefact import Artefact
+from .shape import Shape
 
 PASSAGE = 1024  # tokens
 SHORTEST = 32
