@@ -43,8 +43,6 @@ def load_pipeline(
     except OSError as error:
         raise OSError(f"cannot load the model {model!r}: {error}") from error
     except ValueError as error:
-        if "Traceback (most recent call last)" not in str(error):
-            raise
-        # Transformers quotes the traceback of each of its attempts, and the cause ends the last.
-        cause = re.findall(r"(?ms)^\w[\w.]*(?:Error|Exception): .*?(?=\n\n|\Z)", str(error))[-1:] or [error]
-        raise ValueError(f"cannot load the model {model!r}: {cause[0]}") from error
+        # Transformers keeps no cause, but quotes the traceback of each of its attempts. The reason ends the last.
+        reason = re.split(r'(?m)^  File ".*\n(?:    .*\n)*', str(error))[-1].strip()
+        raise ValueError(f"cannot load the model {model!r}: {reason}") from error
