@@ -57,7 +57,7 @@ def estimate_suite(suite: Suite, document: Document, tell: Callable[[str], None]
 
 
 def _hollow_runner(shape: str, dtype: str) -> Runner:
-    """Its large weights are never written. A narrow model with the same heads goes through the trial in its place."""
+    """Its large weights are never written. A narrow model with the same heads takes the parity check in its place."""
     info = examine(models.random_model(shape, "cpu", "float32", None, **NARROW), torch.device("cpu"))
     model = models.random_model(shape, "meta", dtype, None).to_empty(device="cpu")
     for tensor in (*model.parameters(), *model.buffers()):

@@ -30,19 +30,19 @@ def examine(model: Any, device: torch.device) -> ModelInfo:
         info = ModelInfo(device, probe_layers(model, device))
         with attempt(*TRIAL_ERRORS):  # mixers that cannot run on their own leave the model to its cache
             info = replace(info, mixers=find_mixers(model, info.specs) if info.specs else ())
-        trial = _Trial(Runner(model, info))
-        foreign = _foreign_attention(trial.runner)
-        if (unsupported := foreign or _failure(trial.in_a_batch)) is None:
+        parity = _ParityCheck(Runner(model, info))
+        foreign = _foreign_attention(parity.runner)
+        if (unsupported := foreign or _failure(parity.in_a_batch)) is None:
             stepwise = any(mixer.stepwise for mixer in info.mixers)
-            return replace(info, plain_cache=trial.has_plain_cache(), stepwise=stepwise)
+            return replace(info, plain_cache=parity.has_plain_cache(), stepwise=stepwise)
         cause = f" ({code})" if (code := foreign_code(model)) else ""
-        stepwise = _failure(trial.on_its_cache) is not None
-        if stepwise and (reason := _failure(lambda: trial.on_its_cache(step=1))):
+        stepwise = _failure(parity.on_its_cache) is not None
+        if stepwise and (reason := _failure(lambda: parity.on_its_cache(step=1))):
             raise ValueError(f"{type(model).__name__} is not supported: {reason}{cause}")
-        unpressable = foreign or _failure(trial.with_our_attention)
+        unpressable = foreign or _failure(parity.with_our_attention)
         bypassed = (
             f"its forward goes round our attention{cause}"
-            if cause and not unpressable and trial.bypasses_us()
+            if cause and not unpressable and parity.bypasses_us()
             else None
         )
     reasons = unsupported + cause, unpressable and unpressable + cause, bypassed
@@ -77,10 +77,10 @@ def _failure(test: Callable[[], str | None]) -> str | None:
     for _ in range(2):
         with attempt(*TRIAL_ERRORS) as outcome:
             return test()
-    return f"a trial step failed with {outcome.failure}"
+    return f"the parity check failed with {outcome.failure}"
 
 
-class _Trial:
+class _ParityCheck:
     """Each test gives the reason why it failed, or None."""
 
     def __init__(self, runner: Runner) -> None:
@@ -115,9 +115,9 @@ class _Trial:
             return self.runner.logits(ids, positions, None, [(len(ids), 0)], attend, states).unflatten(0, (N_ROWS, -1))
 
         if self._differ(found := logits(self.rows), self.expected):
-            return "a trial step gave other logits than the model's own"
+            return "the parity check gave other logits than the model's own"
         if not self.exact and self._differ(logits(self.rows[::-1]).flip(0), found, REORDERED):
-            return "in a trial step, each row changed the logits of the next"
+            return "in the parity check, each row changed the logits of the next"
         return None
 
     def on_its_cache(self, step: int = N_OWN) -> str | None:
@@ -136,7 +136,7 @@ class _Trial:
             found.append(self.runner.read(row[N_CONTEXT:][:1], N_CONTEXT, 0, attend, state))
             expected.append(self._go_on(body_of(self.own), fork(cache), row[: N_CONTEXT + 1], 1))
         wrong = self._differ(torch.stack(found), torch.stack(expected))
-        return "a trial step gave other results than the model's own" if wrong else None
+        return "the parity check gave other results than the model's own" if wrong else None
 
     def bypasses_us(self) -> bool:
         """A replaced forward may call the original modules in a way that a shadow cannot redirect."""

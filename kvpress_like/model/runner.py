@@ -50,7 +50,7 @@ ORIGIN = "kvpress_like_origin"
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What `trial.examine` has found out about a model."""
+    """What `parity.examine` has found out about a model."""
 
     device: torch.device
     """Where its input goes."""
@@ -130,7 +130,7 @@ class Runner:
         tuning: tuple[Any, ...] = (),
         latents: bool = False,
     ) -> None:
-        """`verify` is for the hooks that the model has got since it was tried: see `shadow_of`.
+        """`verify` is for the hooks that the model has got since its parity check: see `shadow_of`.
 
         With `latents`, the layers with latent attention hold their latents, and not each head's keys and values.
         """

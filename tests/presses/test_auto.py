@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kvpress_like as kv
-from kvpress_like.model import parity as trial
+from kvpress_like.model import parity
 from kvpress_like.presses.fitting import auto, probing, synthetic_queries
 from kvpress_like.presses.fitting.auto import AutoPress
 from kvpress_like.presses.fitting.fitted import FittedPress
@@ -117,7 +117,7 @@ def test_bad_arguments_are_named(arguments, error, message):
 
 
 def test_a_model_that_cannot_run_in_a_batch_is_fitted_but_not_probed(monkeypatch):
-    monkeypatch.setattr(trial._Trial, "in_a_batch", lambda self: "its rows leak")
+    monkeypatch.setattr(parity._ParityCheck, "in_a_batch", lambda self: "its rows leak")
     with pytest.warns(UserWarning, match="its rows leak"):
         pipe = tiny_pipeline(tiny_model())
     with pytest.raises(ValueError, match="AutoPress runs its probes as a batch"):

@@ -1,4 +1,4 @@
-"""Noticing that a model has changed since it was tried and its shadows were made."""
+"""Noticing that a model has changed since its parity check and the making of its shadows."""
 
 import sys
 import types
@@ -16,7 +16,7 @@ MODULE_STATE = frozenset(vars(nn.Module()))  # what every module has: its tables
 
 class Signature(NamedTuple):
     structure: list[Any]
-    """Modules, their code and their settings. After a change the model is tried again."""
+    """Modules, their code and their settings. After a change the parity check runs again."""
     contents: list[Any]
     """Tensors and hooks. After a change, new shadows do."""
     values: list[str]

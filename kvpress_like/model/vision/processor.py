@@ -27,7 +27,7 @@ FAMILIES = {
     "gemma3": Family(two_way=True),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"), Family(grid=True)),
 }
-"""By `model_type`. A text alone cannot show how a model treats images, so no trial can replace this list."""
+"""By `model_type`. A text alone cannot show how a model treats images, so no parity check can replace this."""
 
 
 class ImageProcessor:
