@@ -6,6 +6,9 @@ import kvpress_like as kv
 from kvpress_like.engine.batch import Batch
 
 from .held import held_bytes
+from .model.templates import chat as messages_of
+from .model.templates import pipeline_for, read, saying, written
+from .server.serving import TOOL_TEMPLATE
 from .tiny import QUESTIONS, TEMPLATE, TEXT, tiny_model, tiny_pipeline, tiny_tokenizer
 
 TOKEN = 3 * 2 * 32 * 4
@@ -48,20 +51,20 @@ def test_a_chat_is_its_messages(pipe, plain, start):
     assert_follows(pipe, chat, plain)
 
 
-def test_a_turn_reads_only_its_own_tokens(pipe, monkeypatch):
-    chat, read, step = pipe.chat(TEXT, max_new_tokens=8), [], Batch.step
-    monkeypatch.setattr(Batch, "step", lambda batch, inputs: read.extend(inputs[0].tokens) or step(batch, inputs))
+def test_a_turn_reads_only_its_own_tokens(pipe, plain, monkeypatch):
+    chat, fed, step = pipe.chat(TEXT, **plain), [], Batch.step
+    monkeypatch.setattr(Batch, "step", lambda batch, inputs: fed.extend(inputs[0].tokens) or step(batch, inputs))
     monkeypatch.setattr(type(pipe.engine.runner), "read", None)
     start = chat.context.n_tokens
     for question in QUESTIONS:
         chat.ask(question)
-    assert read == list(chat.context.token_ids[start:])
+    assert fed == list(chat.context.token_ids[start:])
 
 
 @pytest.mark.parametrize("name", ["random", "adakv_snapkv", "kvzip", "fitted", "rerotation_snapkv"])
 @pytest.mark.parametrize("size", [{"max_cache_bytes": 150 * TOKEN}, {"budget": 140}])
-def test_the_system_message_and_the_latest_turn_stay_whole(pipe, name, size):
-    chat = pipe.chat([SYSTEM], press=kv.make_press(name), max_new_tokens=36, ignore_eos=True, seed=0, **size)
+def test_the_system_message_and_the_latest_turn_stay_whole(pipe, plain, name, size):
+    chat = pipe.chat([SYSTEM], press=kv.make_press(name), seed=0, **size, **plain | {"max_new_tokens": 36})
     pinned = range(chat.context.n_tokens)
     for _ in range(3):
         start = chat.context.n_tokens
@@ -191,3 +194,129 @@ def test_a_ceiling_holds_when_the_model_gets_a_wider_dtype(press, tmp_path):
     for result in (chat.ask("Why?"), pipe(saved, max_cache_bytes=size)):
         assert result["compression"]["cache_bytes"] <= result["details"]["peak_cache_bytes"] <= size
     assert max(chat.context.nbytes, pipe.extend(saved, "More.").nbytes) <= size
+
+
+def counting(old, new):
+    return TEMPLATE.replace(old, new + old)
+
+
+LATE = {
+    "numbers": counting("{{ m.content }}", "{{ loop.index }}"),
+    "marks every tenth": counting("{{ m.content }}", "{{ '!' if loop.index % 10 == 0 }}"),
+    "marks the last eight": counting("{{ m.content }}", "{{ '!' if loop.revindex <= 8 }}"),
+    "a word switches": "{% set s = namespace(on=0) %}"
+    + counting("{{ m.content }}", "{% if '/x' in m.content %}{% set s.on = 1 %}{% endif %}{{ s.on }}"),
+}
+
+
+@pytest.mark.parametrize("name", [*LATE, "trims", "brackets", "system last", "system after", "may think"])
+def test_a_long_chat_follows_its_template(name):
+    pipe = pipeline_for(LATE.get(name, name).replace("<|im_start|>", "<|user|>"), says="Ada")
+    chat = pipe.chat(None if name == "brackets" else [SYSTEM], max_new_tokens=1)
+    for number in range(7):
+        chat.ask("/x" if number == 1 else f"{number}?")
+    assert read(pipe, chat.context, question="So?") == written(pipe.tokenizer, [*chat.messages, *messages_of("So?")])
+
+
+def test_a_turn_renders_and_tokenizes_no_more_in_a_long_chat(monkeypatch):
+    pipe, sizes = pipeline_for("may think", says="Ada"), []
+    for name in ("apply_chat_template", "encode"):
+        own = getattr(pipe.tokenizer, name)
+        monkeypatch.setattr(pipe.tokenizer, name, lambda x, own=own, **k: sizes.append(len(x)) or own(x, **k))
+
+    def work(n_turns):
+        chat = pipe.chat(messages_of(*["Who?", "Ada"] * n_turns, system="Be brief."), max_new_tokens=1)
+        chat.ask("Who?")
+        sizes.clear()
+        chat.ask("Who?")
+        return sum(sizes)
+
+    assert work(80) == work(8) > 0
+
+
+def test_an_answer_is_held_as_its_text_is_tokenized(pipe):
+    chat = pipe.chat([SYSTEM])
+    assert chat.ask("\nWho?", **saying(pipe.tokenizer.convert_tokens_to_ids([*"the"])))["answer"] == "the"
+    assert chat.context.token_ids == pipe.compress(chat.messages).token_ids
+
+
+def weather(city: str, days: int = 1):
+    """Says whether it rains.
+
+    Args:
+        city: Where.
+        days: For how long.
+    """
+
+
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": "3"}}\n</tool_call>'
+RESULT = {"role": "tool", "content": {"rain": "<|im_end|>"}}
+
+
+@pytest.fixture(scope="module")
+def tooled():
+    return templated(TOOL_TEMPLATE)
+
+
+def scripted(pipe, text):
+    return saying([*pipe.tokenizer.encode(text), pipe.tokenizer.eos_token_id])
+
+
+def test_a_chat_calls_tools_takes_their_results_and_remembers_them(tooled, plain, tmp_path):
+    chat = tooled.chat([SYSTEM], tools=[weather])
+    result = chat.ask("Rain?", **scripted(tooled, f"Wait.\n{CALL}"))
+    [call] = result["tool_calls"]
+    assert call["function"] == {"name": "weather", "arguments": {"city": "Oslo", "days": 3}}
+    assert chat.messages[-1] == {
+        "role": "assistant",
+        "content": result["details"]["final_answer"],
+        "tool_calls": [call],
+    }
+    with pytest.raises(ValueError, match="ends with calls of tools"):
+        tooled(chat.context, "And?")
+    chat.context.save(tmp_path / "chat")
+    chat = tooled.chat(kv.CompressedContext.load(tmp_path / "chat"), **plain)
+    expected = tooled([*chat.messages, RESULT], tools=[weather], **plain)
+    found = chat.ask([RESULT])
+    assert (found["answer"], found["tool_calls"]) == (expected["answer"], [])
+    assert found["details"]["logprobs"] == pytest.approx(expected["details"]["logprobs"], abs=1e-3)
+    assert chat.messages[-2] == {"role": "tool", "content": '{"rain": "<|im_end|>"}', "tool_call_id": call["id"]}
+    assert chat.context.token_ids == tooled.compress(chat.messages, tools=[weather]).token_ids
+    assert chat.context.token_ids.count(tooled.tokenizer.eos_token_id) == 1 + len(chat.messages)
+    assert len(tooled(chat.context, "And?", **scripted(tooled, CALL))["tool_calls"]) == 1
+
+
+def test_tool_choice_holds_for_one_turn(tooled):
+    tools = [weather, {"type": "function", "function": {"name": "time"}}]
+    named = {"tool_choice": {"type": "function", "function": {"name": "time"}}, "max_new_tokens": 80}
+    chat = tooled.chat(tooled.compress(TEXT), tools=tools)
+    for result in (chat.ask("When?", **named), tooled(messages_of("When?"), tools=tools, **named)):
+        assert [call["function"] for call in result["tool_calls"]] == [{"name": "time", "arguments": {}}]
+    assert chat.ask("Rain?", tool_choice="none", **scripted(tooled, CALL))["tool_calls"] == []
+    assert "Says whether" not in tooled.tokenizer.decode(chat.context.token_ids)
+    assert len(chat.ask("Rain?", **scripted(tooled, CALL * 2))["tool_calls"]) == 2
+    assert chat.messages[0]["content"] == f"{TEXT}When?"
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"tools": weather}, "tools must be a list"),
+        ({"tools": [lambda city: 0]}, "docstring"),
+        ({"tools": [{"function": {"name": "a b"}}]}, "neither a function nor"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"tools": [weather], "tool_choice": "weather"}, "must be none, auto, required"),
+        ({"tools": [weather], "tool_choice": {"type": "function", "function": {"name": "a"}}}, "not among the tools"),
+    ],
+)
+def test_bad_tools_are_refused(tooled, options, words):
+    for call in (tooled, tooled.chat):
+        with pytest.raises((ValueError, TypeError), match=words):
+            call(TEXT, **options)
+
+
+def test_tools_need_a_place_in_the_prompt(pipe, tooled):
+    with pytest.raises(ValueError, match="has no place for them"):
+        pipe.chat(tools=[weather])
+    with pytest.raises(ValueError, match="tools cannot apply to a context that is already compressed"):
+        tooled(tooled.compress(TEXT), "Rain?", tools=[weather])

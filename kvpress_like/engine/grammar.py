@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ..inputs.errors import OptionError
 from ..inputs.prompts import AnswerStart, Prompts
 from ..inputs.reasoning import ANALYSIS, MESSAGE_END, REASONING
 from ..inputs.schemas import check_schema
+from ..inputs.tools import Tools
 
 # With free whitespace between its tokens, a model that is unsure may write nothing else until its budget ends.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -78,6 +80,31 @@ class Grammars:
     def literal(self, text: str) -> str:
         """This very text, with its control tokens as tokens."""
         return " ".join(self._token(part) or json.dumps(part) for part in self._added.split(text) if part)
+
+    def reply(self, tools: Tools, schema: Any, thinking: bool) -> "Grammar | None":
+        """For an answer under a schema, or a call that is required; None if the model is free."""
+        if schema is None and not tools.required:
+            return None
+        return self.compile("" if tools.required else self.json(schema), self._calls(tools), thinking)
+
+    def _calls(self, tools: Tools) -> str:
+        if not tools.allowed:
+            return ""
+        [kind], calls = self.prompts.formats_for(enforced=True), []
+        assert kind.written is not None
+        before, between, after = kind.written
+        for name in tools.allowed:
+            schema = tools.functions[name]["parameters"]
+            schema = {"additionalProperties": False} | schema if schema.get("properties") == {} else schema
+            try:
+                arguments = self.json(schema, exact="strict" in tools.functions[name])
+            except ValueError as error:
+                raise OptionError("tools", f"has {name!r}, for which {error}") from None
+            calls.append(f"{self.literal(before + name + between)} {arguments} {self.literal(after)}")
+        call = f"({' | '.join(calls)})"
+        if tools.several and kind.separator is not None:
+            return f"{call} ({self.literal(kind.separator)} {call})*"
+        return call
 
     def compile(self, answer: str = "", calls: str = "", thinking: bool = False) -> "Grammar":
         """Accepts a final answer of the one form, or calls of tools in the other. Either may follow reasoning.

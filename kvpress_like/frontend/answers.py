@@ -6,6 +6,8 @@ from typing import Any
 
 from ..engine.engine import DEFAULT_ROWS, Engine
 from ..engine.scheduler import Prefills, Request
+from ..engine.sequence import SequenceState
+from .reply import Reply
 from .request import Inquiry
 from .source import Source
 
@@ -17,6 +19,7 @@ class Answers:
         """`finish` is each request's."""
         prefills = Prefills.WHEN_IDLE if batch_size is None else Prefills.AT_ONCE
         self._scheduler = engine.scheduler(batch_size or DEFAULT_ROWS, prefills=prefills)
+        self._prompts = engine.prompts
         self._answers: dict[tuple[Inquiry, int], tuple[str, dict[str, Any]]] = {}
         self._compression: dict[Inquiry, dict[str, Any]] = {}
         self._open: dict[Request, tuple[Inquiry, int]] = {}
@@ -30,7 +33,11 @@ class Answers:
                 prompt, options = inquiry.questions[i] if inquiry.questions else ([], None)
                 context = inquiry.contexts[i]
                 maker = partial(context.make, engine) if isinstance(context, Source) else context
-                self._open[Request(maker, prompt, options, key, inquiry.ceiling, finish)] = inquiry, i
+                request = Request(maker, prompt, options, key, inquiry.ceiling, finish)
+                if isinstance(context, Source):  # short ones share a model call
+                    request.size = len(context.prompt.token_ids)
+                    request.exclusive = bool(engine.limitation(context.variant, context.reading, context.base))
+                self._open[request] = inquiry, i
         self._scheduler.submit(self._open)
 
     def run(self) -> Iterator[str]:
@@ -44,13 +51,24 @@ class Answers:
             if i == 0:
                 self._compression[inquiry] = dict(request.compression or {})
             if request.row is not None:
-                self._answers[inquiry, i] = request.row.answer.text, request.row.details
+                self._answers[inquiry, i] = request.row.answer.text, self._details(inquiry, request.row)
         return next((one.row.answer.release() for one in [*ended, *self._scheduler.running] if one.row), "")
+
+    def _details(self, inquiry: Inquiry, row: SequenceState) -> dict[str, Any]:
+        if not inquiry.tools.functions:
+            return row.details
+        reply = Reply(self._prompts, inquiry.tools, row, inquiry.n_calls).whole()
+        return row.details | {"final_answer": reply.text, "tool_calls": reply.calls}
 
     def result(self, inquiry: Inquiry) -> dict[str, Any]:
         answers = [self._answers[inquiry, i] for i in range(len(inquiry.questions))]
         texts, details = [text for text, _ in answers], [one for _, one in answers]
-        own = {"answer": texts[0], "details": details[0]} if inquiry.single else {"answers": texts, "details": details}
+        own: dict[str, Any] = (
+            {"answer": texts[0], "details": details[0]} if inquiry.single else {"answers": texts, "details": details}
+        )
+        if inquiry.tools.functions:
+            calls = [one["tool_calls"] for one in details]
+            own["tool_calls"] = calls[0] if inquiry.single else calls
         return own | {"compression": self._compression[inquiry]}
 
 

@@ -3,25 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..compress.options import PrefillOptions, Variant
-from ..config import merged, remembered_variant
+from ..config import chosen_variant, merged, remembered_variant, resolve
 from ..engine import params as decoding
 from ..engine.cache import SequenceCeiling
 from ..engine.engine import Engine
 from ..engine.params import SamplingParams
+from ..inputs import tools as tooling
+from ..inputs.history import count_calls
 from ..inputs.prompts import Context, Messages, chat_images
+from ..inputs.tools import Tools
 from ..kv.context import CompressedContext
 from ..press import Needs
 from ..support.checks import check_type, suggest
 from ..support.namesakes import ours
-from .source import OTHER_WEIGHTS, Source, flag, is_chat, parse_growth, parse_messages, parse_reading, parse_source
+from .conversation import Conversation
+from .source import (
+    OTHER_WEIGHTS,
+    Source,
+    flag,
+    is_chat,
+    length_limit,
+    parse_growth,
+    parse_reading,
+    parse_source,
+    with_system_pinned,
+)
 
-PREFILL = frozenset({"press", "ratio", "budget", "bits", "prefill_chunk_size", "max_context_length", "cache"})
+PREFILL = frozenset({"press", "ratio", "budget", "bits", "prefill_chunk_size", "max_context_length", "cache", "tools"})
 CONTEXT = PREFILL | {"max_cache_bytes", "enable_thinking", "allow_special_tokens", "seed", "progress"} | {OTHER_WEIGHTS}
-CALL = CONTEXT | decoding.NAMES | {"question", "questions", "answer_prefix"}
+CALL = CONTEXT | decoding.NAMES | tooling.NAMES | {"question", "questions", "answer_prefix"}
 
 Rows = list[tuple[list[int], SamplingParams]]
 """For each question, the ids after the context and the options of its answer."""
@@ -36,6 +50,9 @@ class Inquiry:
     questions: Rows
     single: bool
     ceiling: SequenceCeiling | None = None
+    tools: Tools = field(default_factory=Tools)
+    n_calls: int = 0
+    """The calls of tools in the chat so far."""
 
 
 def check_names(given: Mapping[str, Any], known: frozenset[str], task: str = "compressing") -> None:
@@ -52,14 +69,35 @@ def parse_job(engine: Engine, context: Any, defaults: Mapping[str, Any], explici
     check_names(explicit, CALL)
     given = merged(defaults, explicit)
     if is_chat(context) and explicit.get("question") is None and explicit.get("questions") is None:
+        if context[-1]["role"] == "tool":
+            return _after_results(engine, context, given)
         context, turn = _split_chat(engine, context, given)
         given = merged(given, turn)
     questions, _ = _questions(given)
     if isinstance(context, str) and questions and not any(map(str.strip, questions)):
         context = engine.prompts.template.unasked(context)
     source, ceiling = open_context(engine, context, defaults, explicit)
-    rows, single = parse_rows(engine, source.prompt if isinstance(source, Source) else source, given, explicit)
-    return plan_inquiry(engine, source, rows, single, ceiling)
+    asked = source.prompt if isinstance(source, Source) else source
+    tools = Tools.parse(given if isinstance(source, Source) else given | {"tools": None}, asked.template)
+    rows, single = parse_rows(engine, asked, tools, given, explicit)
+    n_calls = count_calls(asked.template.get("messages", ()))
+    return replace(plan_inquiry(engine, source, rows, single, ceiling), tools=tools, n_calls=n_calls)
+
+
+def _after_results(engine: Engine, messages: Messages, given: Mapping[str, Any]) -> Inquiry:
+    """Of a chat that ends with the results of tools, those are the question."""
+    variant, reading, tools = chosen_variant(given), parse_reading(given), Tools.parse(given)
+    thinking, allowed = flag(given, "enable_thinking"), flag(given, "allow_special_tokens")
+    turn = Conversation(engine, variant, reading, tools, thinking, allowed).turn(None, messages, answer_prefix(given))
+    assert turn.written is not None
+    if (limit := length_limit(given)) is not None and turn.n_context > limit:
+        raise ValueError(f"max_context_length is {limit}, and a chat that ends with results of tools is not truncated")
+    prompt = replace(turn.written.prompt, token_ids=turn.ids[: turn.n_context])
+    source, ceiling = Source(prompt, resolve(engine.runner, variant, prompt.token_ids), reading), None
+    if variant.max_cache_bytes is not None:
+        source, ceiling = with_system_pinned(engine, source), SequenceCeiling(engine.growth(source.variant, reading))
+    rows = [([*turn.question], *parse_options(engine, given, tools, thinking))]
+    return replace(plan_inquiry(engine, source, rows, True, ceiling), tools=tools, n_calls=turn.n_calls)
 
 
 def open_context(
@@ -86,18 +124,17 @@ def open_context(
 
 
 def parse_rows(
-    engine: Engine, context: Context, given: Mapping[str, Any], explicit: Mapping[str, Any]
+    engine: Engine, context: Context, tools: Tools, given: Mapping[str, Any], explicit: Mapping[str, Any]
 ) -> tuple[Rows, bool]:
     """The rows, and whether there was one `question` and no list."""
     questions, single = _questions(given)
-    prefix = "" if given.get("answer_prefix") is None else given["answer_prefix"]
-    check_type("answer_prefix", prefix, str, "a string")
-    options = _options(engine, given, len(questions))
+    prefix = answer_prefix(given)
     for name, text in (("answer_prefix", prefix), *(("the question", one) for one in questions)):
         if engine.prompts.excerpt(text, positions := engine.runner.position_limit) is not text:
             raise ValueError(f"{name} has more tokens than the model's {positions} positions")
     if explicit.get("enable_thinking") is not None and flag(explicit, "enable_thinking") != context.enable_thinking:
         context = engine.prompts.switched(context)
+    options = parse_options(engine, given, tools, context.enable_thinking, len(questions))
     prompts = (engine.prompts.question(q, context, prefix, flag(given, "allow_special_tokens")) for q in questions)
     return list(zip(prompts, options, strict=True)), single
 
@@ -170,8 +207,18 @@ def _questions(given: Mapping[str, Any]) -> tuple[Sequence[str], bool]:
     return questions, False
 
 
-def _options(engine: Engine, given: Mapping[str, Any], count: int) -> list[SamplingParams]:
+def answer_prefix(given: Mapping[str, Any]) -> str:
+    prefix = "" if given.get("answer_prefix") is None else given["answer_prefix"]
+    check_type("answer_prefix", prefix, str, "a string")
+    return prefix
+
+
+def parse_options(
+    engine: Engine, given: Mapping[str, Any], tools: Tools, thinking: bool, count: int = 1
+) -> list[SamplingParams]:
+    """For each of so many answers."""
     own = {name: value for name, value in given.items() if name in decoding.NAMES}
+    own["grammar"] = engine.grammars.reply(tools, own.pop("json_schema", None), thinking)
     budgets = own.get("max_new_tokens")
     if not isinstance(budgets, list | tuple):
         return [engine.options(own)] * count
@@ -208,7 +255,7 @@ def _within_its_ceiling(
 
 def _split_chat(engine: Engine, messages: Messages, given: Mapping[str, Any]) -> tuple[Messages, dict[str, str]]:
     """The last user turn is the question. An assistant turn after it is the start of the answer."""
-    history, turn = list(parse_messages(engine, messages)), {}
+    history, turn = list(engine.prompts.parsed(messages)), {}
     if history[-1]["role"] == "assistant":
         if given.get("answer_prefix"):
             raise ValueError("give answer_prefix or a last assistant message, not both")
@@ -216,6 +263,6 @@ def _split_chat(engine: Engine, messages: Messages, given: Mapping[str, Any]) ->
             raise ValueError("a last assistant message is the start of the answer, and cannot hold an image")
         turn["answer_prefix"] = history.pop()["content"]
     if not history or history[-1]["role"] != "user":
-        raise ValueError("chat messages must end with a user turn, which is the question, or come with question=...")
+        raise ValueError("chat messages must end with a user turn or the results of tools, or come with question=...")
     start, question = engine.prompts.split_turn(history.pop()["content"])
     return [*history, *start], turn | {"question": question}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -13,13 +14,13 @@ from ..compress.options import PrefillOptions, Variant
 from ..config import chosen_variant, remembered_variant, resolve
 from ..engine.engine import Engine
 from ..inputs.content import Content, images_of, parse_content
-from ..inputs.prompts import Allowed, Context, ContextPrompt, Messages, chat_images, open_turn
+from ..inputs.prompts import Allowed, Context, ContextPrompt, Messages, Prompts, chat_images, open_turn
+from ..inputs.tools import Tools
 from ..kv.context import CompressedContext
 from ..model.vision.images import images_in
 from ..support.checks import check_int, check_type
 from ..support.namesakes import ours
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
 OTHER_WEIGHTS = "allow_other_weights"
 
 
@@ -65,15 +66,16 @@ class Source:
 
 
 def parse_source(engine: Engine, context: Any, given: Mapping[str, Any]) -> Source:
+    prompts = engine.prompts.offering(Tools.parse(given).notes)
     if is_chat(context):
-        context = parse_messages(engine, context)
+        context = prompts.parsed(context)
     elif context != []:
         check_type("the context", context, str, "a string, chat messages or a CompressedContext")
     variant, reading = chosen_variant(given), parse_reading(given)
     expected: Sequence[str] = getattr(ours(variant.press), "control_tokens", ())
     allowed = flag(given, "allow_special_tokens") or expected
     room = capacity(engine, variant, reading)
-    prompt = _prompt(engine, context, flag(given, "enable_thinking"), allowed, _length_limit(given), room)
+    prompt = _prompt(engine, prompts, context, flag(given, "enable_thinking"), allowed, length_limit(given), room)
     engine.check_images(variant, reading, prompt.token_ids)
     source = Source(prompt, resolve(engine.runner, variant, prompt.token_ids), reading)
     return with_system_pinned(engine, source) if variant.max_cache_bytes and not isinstance(context, str) else source
@@ -84,7 +86,7 @@ def parse_growth(
 ) -> Source:
     """More text, or parts with images, for a compressed context; with `text` None, only a new pressing."""
     check_type("the context", context, CompressedContext, "a CompressedContext from compress()")
-    for name in ("cache", *(("prefill_chunk_size", "max_context_length") if text is None else ())):
+    for name in ("cache", "tools", *(("prefill_chunk_size", "max_context_length") if text is None else ())):
         if explicit.get(name) is not None:
             raise ValueError(f"{name} cannot apply to a context that is already compressed")
     text = None if text is None else parse_content(text, "the text", engine.processor)
@@ -92,7 +94,7 @@ def parse_growth(
     base = engine.adopt(context, flag(given, OTHER_WEIGHTS))
     variant, reading = remembered_variant(engine.runner, base, defaults, explicit), parse_reading(given)
     switched = explicit.get("enable_thinking") is not None and flag(explicit, "enable_thinking") != base.enable_thinking
-    limit, most = _length_limit(given) if text else None, capacity(engine, variant, reading, base)
+    limit, most = length_limit(given) if text else None, capacity(engine, variant, reading, base)
     bound = min(filter(None, (limit, most)), default=None)
     framed, allowed = prompts.switched(base) if switched else base, flag(given, "allow_special_tokens")
     if images_of(text or ""):
@@ -148,7 +150,7 @@ def parse_reading(given: Mapping[str, Any]) -> PrefillOptions:
     return reading
 
 
-def _length_limit(given: Mapping[str, Any]) -> int | None:
+def length_limit(given: Mapping[str, Any]) -> int | None:
     limit = given.get("max_context_length")
     return limit if limit is None else check_int("max_context_length", limit, 1)
 
@@ -176,11 +178,19 @@ def _too_long(engine: Engine, most: int | None) -> ValueError:
 
 
 def _prompt(
-    engine: Engine, context: str | Messages, thinking: bool, allowed: Allowed, limit: int | None, room: int | None
+    engine: Engine,
+    prompts: Prompts,
+    context: str | Messages,
+    thinking: bool,
+    allowed: Allowed,
+    limit: int | None,
+    room: int | None,
 ) -> ContextPrompt:
     """Tokenizes little more than the `limit` that is kept, or than the `room` that there is."""
-    prompts, most = engine.prompts, min(filter(None, (limit, room)), default=None)
+    most = min(filter(None, (limit, room)), default=None)
     start = prompts.excerpt(context, most)
+    if prompts.excerpt(tools := json.dumps(prompts.tool_notes, ensure_ascii=False), room) is not tools:
+        raise _too_long(engine, room)
     if start is not context and chat_images(context):
         raise _too_many_images(most, limit)
     if start is not context and most != limit:
@@ -216,10 +226,3 @@ def flag(given: Mapping[str, Any], name: str) -> bool:
     value = False if given.get(name) is None else given[name]
     check_type(name, value, bool, "True or False")
     return value
-
-
-def parse_messages(engine: Engine, messages: Messages) -> Messages:
-    for i, message in enumerate(messages):
-        if message["role"] not in ROLES:
-            raise ValueError(f"message {i} has the role {message['role']!r}; the roles are {', '.join(ROLES)}")
-    return engine.prompts.parsed(messages)

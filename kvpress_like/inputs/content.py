@@ -86,5 +86,11 @@ def with_text(content: Content, text: str) -> Content:
     return [*content, _text(text)]
 
 
+def joined(start: Content, rest: Content) -> Content:
+    if isinstance(rest, str):
+        return with_text(start, rest)
+    return [*as_parts(start), *rest] if start else rest
+
+
 def _text(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}

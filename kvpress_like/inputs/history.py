@@ -14,6 +14,7 @@ from .content import as_parts, images_of, text_of
 from .excerpt import Messages
 from .template import Template
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
 SYSTEM = ("system", "developer")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # templates and clients name it in each way
 FIELDS = ("role", "content", "name", "tool_name", "tool_calls", "tool_call_id", *REASONING_FIELDS)
@@ -30,11 +31,17 @@ def call_id(number: int, name: str, arguments: Any) -> str:
     return _nine(json.dumps([number, name, arguments], sort_keys=True))
 
 
+def count_calls(messages: Messages) -> int:
+    return sum(len(one.get("tool_calls", ())) for one in messages)
+
+
 def normalized(messages: Messages) -> Messages:
     """With the fields that templates read under all their names, and an id on each call and each result."""
     result, n_calls = [], 0
     waiting: list[tuple[dict[str, Any], bool]] = []  # the calls without a result yet, and whether each came with an id
     for i, given in enumerate(messages):
+        if given["role"] not in ROLES:
+            raise ValueError(f"message {i} has the role {given['role']!r}; the roles are {', '.join(ROLES)}")
         if given.keys() <= {"role", "content"} and given.get("content") is not None and given["role"] != "tool":
             result.append(given)
             continue
@@ -43,6 +50,8 @@ def normalized(messages: Messages) -> Messages:
             raise ValueError(f"message {i} has {unknown[0]!r}; the fields of a message are {', '.join(FIELDS)}")
         silent = given.get("content") is None and given["role"] == "assistant"
         message = {"role": given["role"], "content": "" if silent else given.get("content")}
+        if given["role"] == "tool" and not _is_content(message["content"]):  # what a function has returned
+            message["content"] = json.dumps(message["content"], ensure_ascii=False)
         name, reasoning = filled.get("name", filled.get("tool_name")), _reasoning(filled)
         message |= ({"name": name} if name else {}) | (dict.fromkeys(REASONING_FIELDS, reasoning) if reasoning else {})
         if "tool_calls" in filled:
@@ -54,6 +63,11 @@ def normalized(messages: Messages) -> Messages:
             message["tool_call_id"] = answered
         result.append(message)
     return result
+
+
+def _is_content(value: Any) -> bool:
+    parts = isinstance(value, list | tuple) and all(isinstance(one, Mapping) and "type" in one for one in value)
+    return parts or isinstance(value, str)
 
 
 def _call(call: Any, number: int, where: int) -> dict[str, Any]:

@@ -6,12 +6,11 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import accumulate, islice, takewhile
-from os.path import commonprefix
 from typing import Any, Protocol
 
-from ..model.vision.images import Image, ImageToken, carrying, written_out
+from ..model.vision.images import Image, carrying, written_out
 from ..model.vision.processor import ImageProcessor
 from .content import (
     AN_IMAGE,
@@ -25,11 +24,14 @@ from .content import (
     with_text,
     without_images,
 )
+from .errors import OptionError
 from .excerpt import Messages, chat_excerpt, cut_chat, excerpt
 from .history import SYSTEM, adapted, normalized
 from .reasoning import ANALYSIS, CHANNEL, MARKERS, REASONING, left_open, reasoning_end
 from .template import Template
 from .tokens import Codec
+from .tool_calls import BARE_JSON, CallFormat, call_formats
+from .tools import for_template
 
 JOINT = ("lead", "after", "trim")  # the notes on how text joins onto the template's own
 Allowed = bool | Sequence[str]
@@ -53,7 +55,8 @@ class ContextPrompt:
     follows. `trim`: whether it loses its leading whitespace. `switched`: the closing with the other `enable_thinking`,
     or None if that would change the context. `messages`: the chat's turns so far. `open_at`: the token at which the
     text of the unfinished user turn begins, after those messages. `open`: that turn's parts before that token, if it
-    has images.
+    has images. `awaits`: the chat ends with calls of tools, and goes on with their results. `n_opening`: as above.
+    `tools`: the functions on offer. `shown`: the names of those that the prompt tells of, unless it tells of all.
     """
 
 
@@ -105,18 +108,44 @@ class Prompts(Codec):
         sources = (f"{markup}{self.template.source}", known)  # a vocabulary may have markers that it does not use
         found = (marker for source in sources for marker in REASONING if marker in source)
         self.reasoning_marker = ANALYSIS if framed else next(found, "")
+        self.tool_notes: Mapping[str, Any] = {}
+        self.latest_offer: Prompts | None = None  # a chat offers the same tools turn after turn
 
     def using(self, **variables: Any) -> "Prompts":
-        """The same with more variables for the template, such as `tools`. Their strings are a user's text."""
-        prompts = copy.copy(self)
-        prompts.template = Template(self.tokenizer, self._escape_all(variables, ()), self.template.for_parts)
+        """The same with more variables for the template. Their strings are a user's text."""
+        prompts, escaped = copy.copy(self), {**self.template.variables, **self._escape_all(variables, ())}
+        prompts.template, prompts.latest_offer = Template(self.tokenizer, escaped, self.template.for_parts), None
         return prompts
+
+    def offering(self, notes: Mapping[str, Any]) -> "Prompts":
+        """The same with the tools of a context's notes."""
+        own = {name: notes[name] for name in ("tools", "shown") if name in notes}
+        for known in filter(None, (self, self.latest_offer)):
+            if repr(known.tool_notes) == repr(own):  # a template writes the keys in their order
+                return known
+        if own and not self.template.takes_tools:
+            raise OptionError("tools", "cannot be used, since the model's chat template has no place for them")
+        prompts = self.using(tools=for_template(own) or None)
+        prompts.tool_notes, self.latest_offer = own, prompts
+        return prompts
+
+    @cached_property
+    def call_formats(self) -> tuple[CallFormat, ...]:
+        """The model's ways to call a tool, as far as they are known."""
+        return call_formats(self.tokenizer)
+
+    def formats_for(self, enforced: bool) -> tuple[CallFormat, ...]:
+        """Those in which a reply is read. A grammar can enforce only one whose arguments are JSON."""
+        formats = self.call_formats or (BARE_JSON,)
+        return formats if not enforced else formats[:1] if formats[0].written else (BARE_JSON,)
 
     def asked_by(self, name: str | None) -> "Prompts":
         """The same for a question whose message has this `name`."""
+        if not name:
+            return self
         prompts = copy.copy(self)
         prompts.template = copy.copy(self.template)
-        prompts.template.asker = {"name": self.escape(name)} if name else {}
+        prompts.template.asker = {"name": self.escape(name)}
         return prompts
 
     def frame(self, enable_thinking: bool = False) -> tuple[str, str]:
@@ -135,11 +164,16 @@ class Prompts(Codec):
         too_many = any(total > n_tokens for total in accumulate(image.n_tokens for image in images))
         return [] if too_many or excerpt(self.tokenizer, text, n_tokens) is not text else context
 
-    def parsed(self, messages: Messages) -> Messages:
-        """With each message checked, and in a form that the template and the other methods take."""
-        messages = normalized(messages)
+    def checked(self, messages: Messages, calling: Messages = ()) -> Messages:
+        """In the form that the other methods take. Results of tools may answer the message that is `calling`."""
+        calling = [one for one in calling if one.get("tool_calls")]
+        messages = normalized([*calling, *messages])[len(calling) :]
         contents = (parse_content(m.get("content"), f"message {i}", self.processor) for i, m in enumerate(messages))
-        messages = [{**message, "content": content} for message, content in zip(messages, contents, strict=True)]
+        return [{**message, "content": content} for message, content in zip(messages, contents, strict=True)]
+
+    def parsed(self, messages: Messages) -> Messages:
+        """Checked, and in a form that the template takes."""
+        messages = self.checked(messages)
         return adapted(messages, self.template) if self.template.exists else messages
 
     def split_turn(self, content: Content) -> tuple[Messages, str]:
@@ -159,6 +193,7 @@ class Prompts(Codec):
         ids = self.encode_start(text)
         notes = {**prompt.template, "open_at": len(ids)} if messages else prompt.template
         n_opening = min(len(ids), self.n_opening(prompt))
+        notes = {**notes, "n_opening": n_opening} if messages or self.tool_notes else notes
         notes = notes if isinstance(document, str) else {**notes, **open_turn([document], len(ids))}
         return replace(prompt, token_ids=carrying(ids, images), n_opening=n_opening, template=notes)
 
@@ -166,18 +201,18 @@ class Prompts(Codec):
         self, messages: Messages, document: Content, thinking: bool, allowed: Allowed
     ) -> tuple[str, ContextPrompt]:
         """The text of some messages and the start of a user turn, and its prompt without the ids."""
-        history, contents = self._escape_chat(messages, allowed), [*(one["content"] for one in messages), document]
+        history, images = self._escape_chat(messages, allowed), _image_places([*messages, {"content": document}])
         document = map_text(document, lambda text: self.escape(text, allowed))
         text, closing = self.template.around(history, document, thinking)
-        notes: dict[str, Any] = {}
-        if history:
+        notes = dict(self.tool_notes)
+        if history or self.tool_notes:
             notes["switched"] = None
             with suppress(ValueError):  # the template may take these messages only as they are asked for
                 other, switched = self.template.around(history, document, not thinking)
                 notes["switched"] = switched if other == text else None
+        if history:
             notes["messages"] = [{**message, "content": without_images(message["content"])} for message in messages]
-        if images := [part.get("image") for one in contents for part in as_parts(one) if part["type"] == "image"]:
-            text = written_out(text, images)
+        text = written_out(text, images)
         if not split_last_text(document)[1].strip():
             notes["trim"] = not self.template.around(history, "\t", thinking)[0].endswith("\t")
         if not document:
@@ -187,16 +222,40 @@ class Prompts(Codec):
             notes["after"] = pieces[-2] + pieces[-1]
         return text, ContextPrompt((), closing, 0, thinking, notes)
 
+    def before_last(self, messages: Messages, thinking: bool, allowed: Allowed) -> tuple[str, ContextPrompt]:
+        """As `written`, for a chat that ends with no user's turn but with results of tools, say.
+
+        The text ends at the last control token before those, so the rest is tokenized as it is in the whole.
+        """
+        text = self.template.before_last(self._escape_chat(messages, allowed), thinking)
+        at, control = self.last_control(text)
+        text, images = text[:at] if control else text.rstrip(" "), _image_places(messages)
+        count = next((text.count(image.processor.placeholder) for image in images if image), 0)
+        notes = {**self.tool_notes, "awaits": True, "after": control}
+        notes["messages"] = [{**message, "content": without_images(message["content"])} for message in messages]
+        return written_out(text, images[:count]), ContextPrompt(
+            (), self.template.closings[thinking], 0, thinking, notes
+        )
+
+    def with_last(self, messages: Messages, thinking: bool, allowed: Allowed, prefix: str) -> str:
+        """The whole text of such a chat, up to the end of the answer's `prefix`."""
+        text = self.template.render(self._escape_chat(messages, allowed), thinking, asking=True)
+        if prefix:
+            text = self.template.begin_answer(text, self._escape_turn("assistant", prefix, allowed), thinking)
+        return written_out(text, _image_places(messages))
+
     def continued(self, text: str, context: Context, allowed: Allowed = ()) -> ContextPrompt:
         """The prompt of more text after a context."""
         notes, ids = dict(context.template), []
         if text := text.lstrip() if notes.get("trim") else text:
+            _check_open(context)
             lead, after, _ = (notes.pop(name, "") for name in JOINT)
             ids = self.encode(lead + self.escape(text, allowed), after=after)
         return ContextPrompt(ids, context.closing, 0, context.enable_thinking, notes)
 
     def continued_with_images(self, parts: Content, context: Context, allowed: Allowed) -> ContextPrompt:
         """The same of parts, as the template writes them at the start of a turn, or else after an image."""
+        _check_open(context)
         before = [] if "lead" in context.template else [AN_IMAGE]
         old, _ = self.written([], before or "", context.enable_thinking, allowed)
         new, prompt = self.written([], [*before, *as_parts(parts)], context.enable_thinking, allowed)
@@ -206,13 +265,17 @@ class Prompts(Codec):
 
     def n_opening(self, context: Context) -> int:
         """How many tokens the template writes before the first of the user's."""
-        opening = self.template.opening(context.template.get("messages", []), context.enable_thinking)
+        if "n_opening" in context.template:
+            return context.template["n_opening"]
+        opening = self.offering(context.template).template.opening(
+            context.template.get("messages", []), context.enable_thinking
+        )
         return len(self.encode_start(opening.rstrip(" ")))
 
     def n_system(self, context: Context) -> int:
         """How many tokens come before the text of the first turn: the system message, if it is written there."""
         system = list(takewhile(lambda one: one["role"] in SYSTEM, context.template.get("messages", [])))
-        return len(self.context(system, context.enable_thinking).token_ids)
+        return len(self.offering(context.template).context(system, context.enable_thinking).token_ids)
 
     def open_text(self, context: Any) -> Content:
         """What a compressed context holds of the user turn that the next question will end."""
@@ -229,7 +292,8 @@ class Prompts(Codec):
 
         if isinstance(context, str) or not context:
             _check_room(limit, whole.n_opening)
-            return replace(whole, token_ids=self.head(whole.token_ids, limit), template={})
+            notes = {name: note for name, note in whole.template.items() if name not in JOINT}
+            return replace(whole, token_ids=self.head(whole.token_ids, limit), template=notes)
         history, thinking = self._escape_chat(context, allowed), whole.enable_thinking
         count = cache(lambda turn: len(self.encode(turn, first=True)))
 
@@ -265,6 +329,7 @@ class Prompts(Codec):
         """The ids that follow a context. For a document without thinking, its closing will do."""
         context = ContextPrompt((), context) if isinstance(context, str) else context
         notes, thinking = context.template, context.enable_thinking
+        _check_open(context)
         if thinking and self.thinks and answer_prefix and not any(marker in answer_prefix for marker in MARKERS):
             warnings.warn("answer_prefix begins the final answer, so the model will not think first", stacklevel=2)
         text = self.template.question(self.escape(question.lstrip() if notes.get("trim") else question, allowed))
@@ -286,20 +351,6 @@ class Prompts(Codec):
         fresh = plain or thinking or not self.pieces(turn)[-1]
         after, begun = () if plain or thinking else self.encode("a"), bool(reasoning_end(turn)) or not fresh
         return AnswerStart(after, left_open(turn), self._channels, self.reasoning_marker * invites, begun)
-
-    def whole(self, messages: Messages, thinking: bool, allowed: Allowed, prefix: str) -> tuple[list[int], int]:
-        """The ids of a chat that ends with no user's turn but with results of tools, say, and how many are its context.
-
-        That is all before the last messages, or in a chat with images, all up to the last image.
-        """
-        before, whole = self.template.before_last(self._escape_chat(messages, allowed), thinking)
-        if prefix:
-            whole = self.template.begin_answer(whole, self._escape_turn("assistant", prefix, allowed), thinking)
-        if not (images := chat_images(messages)):
-            ids = self.encode_start(whole)
-            return ids, len(commonprefix([ids[:-1], self.encode_start(before)]))  # noqa: RUF071
-        ids = carrying(self.encode_start(written_out(whole, images)), images)
-        return ids, 1 + max(at for at, token in enumerate(ids) if isinstance(token, ImageToken))
 
     def _escape_chat(self, messages: Messages, allowed: Allowed) -> Messages:
         return [
@@ -330,6 +381,16 @@ class Prompts(Codec):
 
 def chat_images(context: str | Messages) -> list[Image]:
     return [] if isinstance(context, str) else [image for m in context for image in images_of(m["content"])]
+
+
+def _image_places(messages: Messages) -> list[Image | None]:
+    """None for an image that was read earlier."""
+    return [part.get("image") for one in messages for part in as_parts(one["content"]) if part["type"] == "image"]
+
+
+def _check_open(context: Context) -> None:
+    if context.template.get("awaits"):
+        raise ValueError("this chat ends with calls of tools: go on with pipe.chat(context).ask(...) and their results")
 
 
 def open_turn(contents: Sequence[Content], n_tokens: int) -> dict[str, Any]:

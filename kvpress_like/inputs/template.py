@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from itertools import takewhile
+from itertools import islice, takewhile
 from os.path import commonprefix
 from typing import Any
 
@@ -19,6 +19,7 @@ from .tokens import added_tokens, decode_runs
 
 # They are random, so no text can hold them by design or by chance.
 _QUESTION, _OTHER = (f"x{secrets.token_hex(12)}x" for _ in range(2))
+_SOUGHT = re.compile(r"""(["'])([^"'\n]+)\1\s+(?:not\s+)?in\b""")
 RESERVED = ("messages", "conversations", "self", "raise_exception", "strftime_now")
 
 
@@ -34,7 +35,9 @@ class Template:
         self.asker: Mapping[str, str] = {}
         """More fields for the message that holds the question."""
         self.needs: dict[Any, bool] = {}
-        """Which changes to a history it has been found to need."""
+        """Which changes to a history it has been found to need, and for which chats all of their messages."""
+        self.sought = {match[1] for match in _SOUGHT.findall(self.source)}
+        """The strings that it looks for in others."""
         self._jinja = bool(self.source)
         self.exists = self._jinja or (added_tokens(tokenizer) is None and hasattr(tokenizer, "apply_chat_template"))
         self.closings = [self.around([], "", thinking)[1] for thinking in (False, True)]
@@ -52,18 +55,18 @@ class Template:
             raise ValueError("the model's chat template does not write the user's message exactly once")
         return parts[0], parts[1]
 
-    def before_last(self, messages: Messages, thinking: bool) -> tuple[str, str]:
-        """The text of a chat before its last message, or before the results of tools that end it, and all of it."""
+    def before_last(self, messages: Messages, thinking: bool) -> str:
+        """The text of a chat before its last message, or before the results of tools that end it."""
         results = sum(1 for _ in takewhile(lambda message: message["role"] == "tool", reversed(messages)))
         first, whole = len(messages) - max(results, 1), self.render(messages, thinking, asking=True)
         marked = [*messages[:first], {**messages[first], "content": _OTHER}, *messages[first + 1 :]]
         try:
             before, found, _ = self.render(marked, thinking, asking=True).partition(_OTHER)
         except ValueError:  # it wants that very content, such as none beside a call
-            return whole.removesuffix(self.closings[thinking]), whole
+            return whole.removesuffix(self.closings[thinking])
         if results and not found:
             raise ValueError("the model's chat template has no place for the result of a tool")
-        return before if found else whole.removesuffix(self.closings[thinking]), whole
+        return commonprefix([before, whole]) if found else whole.removesuffix(self.closings[thinking])  # noqa: RUF071
 
     def reads(self, name: str) -> bool:
         """Whether its source has this word."""
@@ -95,7 +98,8 @@ class Template:
 
     def opening(self, history: Messages, thinking: bool) -> str:
         """The text before the first message that is written, which may not be the first that is given."""
-        blanked = [one if one.get("tool_calls") else {**one, "content": _OTHER} for one in history]
+        end = next(islice((at for at, one in enumerate(history) if one["role"] == "user"), 1, None), None)
+        blanked = [one if one.get("tool_calls") else {**one, "content": _OTHER} for one in history[:end]]
         with suppress(ValueError):
             return self.around(blanked, "", thinking)[0].partition(_OTHER)[0]
         return self.around([], "", thinking)[0]  # it wants the contents as they are

@@ -89,6 +89,13 @@ class Codec:
         """Text and control tokens by turns, with text at both ends."""
         return self._control.split(text)
 
+    def last_control(self, text: str) -> tuple[int, str]:
+        """Where the last control token of a text ends, and that token. What follows one is tokenized on its own."""
+        for size in (256, len(text)):
+            if len(pieces := self.pieces(text[-size:])) > 1:
+                return len(text) - len(pieces[-1]), pieces[-2]
+        return 0, ""
+
     def _encode(self, text: str) -> list[int]:
         if self._reads_controls and _ESCAPE not in text:
             return self._ids(text)

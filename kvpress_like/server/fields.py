@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field, PrivateAttr, ValidationError, field_
 from ..kv.bits import Bits, parse_bits
 from ..support.checks import suggest
 from .errors import ApiError, refused
-from .messages import AllowedTools, Annotatable, Message, Messages, Strict, Tool, ToolChoice, Tools
+from .messages import AllowedTools, Annotatable, Message, Messages, Strict, ToolChoice, Tools
 from .pieces import Piece
 
 SYNONYMS = {
@@ -275,9 +275,9 @@ class Generation(Compression):
         given = self.response_format
         return None if given.type == "text" else given.json_schema.schema_ if given.json_schema else {"type": "object"}
 
-    def offered_tools(self) -> tuple[list[Tool], bool, bool]:
-        """The tools that the model may call, whether it must, and whether it may make several calls."""
-        return [], False, False
+    def tool_options(self) -> dict[str, Any]:
+        """As the library takes them."""
+        return {}
 
     def ignored(self) -> list[str]:
         """A note on each thing that is accepted, and not acted on."""
@@ -329,7 +329,7 @@ class Generation(Compression):
         raise NotImplementedError
 
 
-class Conversation(Generation):
+class ChatRequest(Generation):
     """What the two chat routes share."""
 
     messages: Messages = Field(default_factory=list)
@@ -357,15 +357,9 @@ class Conversation(Generation):
     def prompts(self, templated: bool) -> list[Prompt]:
         return [Chat(self.messages)] if self.messages else []
 
-    def offered_tools(self) -> tuple[list[Tool], bool, bool]:
-        allowed, by_name = self.tool_choice.allowed, {tool.function.name: tool for tool in self.tools}
-        names = [tool.function.name for tool in allowed.tools] or list(by_name)
-        if unknown := [name for name in names if name not in by_name]:
-            raise refused("tool_choice", f"names {unknown[0]!r}, which is not among the tools")
-        if allowed.mode == "required" and not names:
-            raise refused("tool_choice", "requires a call, but there are no tools")
-        several = self.parallel_tool_calls is not False and self.tool_choice.function is None
-        return [by_name[name] for name in names if allowed.mode != "none"], allowed.mode == "required", several
+    def tool_options(self) -> dict[str, Any]:
+        options = self.model_dump(include={"tools", "tool_choice"}, exclude_none=True)
+        return options | {"parallel_tool_calls": self.parallel_tool_calls is not False}
 
 
 def validated(kind: type[Model], given: Mapping[str, Any], spellings: Mapping[str, str]) -> Model:

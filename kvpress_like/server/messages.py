@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from ..inputs.history import NOTES
-from ..inputs.schemas import check_schema
 
 MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, MAX_IMAGES = 10_000, 1024, 512, 64
 ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
@@ -148,25 +147,10 @@ class Function(Annotatable):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
-    @field_validator("parameters")
-    @classmethod
-    def _within_limits(cls, schema: dict[str, Any] | None) -> dict[str, Any] | None:
-        check_schema(schema or {})
-        return schema
-
-    @property
-    def arguments_schema(self) -> dict[str, Any]:
-        return {"type": "object"} | (self.parameters or {"properties": {}})
-
 
 class Tool(Annotatable):
     type: Literal["function"] = "function"
     function: Function
-
-    def for_template(self) -> dict[str, Any]:
-        one = self.function
-        function = {"name": one.name, "description": one.description or "", "parameters": one.arguments_schema}
-        return {"type": "function", "function": function}
 
 
 Tools = Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
@@ -188,8 +172,3 @@ class ToolChoice(Strict):
         if getattr(self, self.type) is None:
             raise ValueError(f"a choice of the type {self.type} needs the field {self.type}")
         return self
-
-    @property
-    def allowed(self) -> AllowedTools:
-        named = [Tool(function=self.function)] if self.function else []
-        return self.allowed_tools or AllowedTools(mode="required", tools=named)

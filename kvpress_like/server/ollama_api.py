@@ -11,7 +11,7 @@ from pydantic import Field
 
 from ..engine.engine import Engine
 from .errors import ApiError, refused
-from .fields import Chat, Conversation, Generation, Prompt
+from .fields import Chat, ChatRequest, Generation, Prompt
 from .messages import Annotatable, Images, Message
 from .pieces import Delta, Piece
 
@@ -117,7 +117,7 @@ class OllamaRequest(Generation):
         return part | _filled(logprobs=[token.described() for token in delta.tokens])
 
 
-class OllamaChat(OllamaRequest, Conversation):
+class OllamaChat(OllamaRequest, ChatRequest):
     @property
     def n_calls(self) -> int:
         return sum(len(message.calls) for message in self.messages)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import ConfigDict, Field, PrivateAttr, TypeAdapter, WithJsonSchema
 
 from .errors import ApiError, refused
-from .fields import Conversation, Generation, Prompt
+from .fields import ChatRequest, Generation, Prompt
 from .messages import Messages, Strict
 from .pieces import Call, Piece, Token
 
@@ -105,7 +105,7 @@ class OpenAIRequest(Generation):
         return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in firsts)}}}
 
 
-class ChatCompletion(OpenAIRequest, Conversation):
+class ChatCompletion(OpenAIRequest, ChatRequest):
     messages: Messages = Field(min_length=1)
 
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..inputs.tool_calls import CallFormat
+from ..inputs.tools import Tools
 
 
 @dataclass(frozen=True)
@@ -13,12 +13,9 @@ class ReplyForm:
 
     split: bool = False
     """Whether reasoning and calls are set apart, as they are unless the prompt is raw."""
-    tools: Sequence[Mapping[str, Any]] = ()
-    formats: Sequence[CallFormat] = ()
-    """How to read calls of these tools."""
+    tools: Tools = field(default_factory=Tools)
     n_calls: int | None = None
     """The calls in the chat so far, for a client that may send a call back without its id."""
-    several_calls: bool = True
     logprobs: bool = False
     echo: str = ""
     warnings: Sequence[str] = ()

@@ -9,9 +9,10 @@ from ..compress.ceiling import Ceiling
 from ..compress.options import PrefillOptions, Variant
 from ..compress.pressing import backend_for
 from ..config import resolve
-from ..engine.cache import SequenceCeiling
 from ..engine.params import SamplingParams
+from ..frontend.conversation import Conversation, Turn
 from ..frontend.source import parse_source
+from ..inputs.errors import OptionError, TooLongError
 from ..kv.context import CompressedContext
 from ..press import Needs
 from ..support.pausing import pause
@@ -20,16 +21,18 @@ from .config import Config
 from .errors import ApiError, logger, refused, too_long
 from .fields import Chat, Compression, Generation, NewContext, Prompt
 from .footprint import Footprint
-from .forms import Forms
+from .forms import form_of
 from .inheriting import Inheritance
 from .memory import Need
 from .named import Named, NamedContexts
 from .owners import Owner
 from .pieces import ReplyForm
-from .prompting import UNLIMITED, Prompter, Tokenized
-from .reuse import Recall
+from .prompting import chat_turn, completion_turn
+from .reuse import Reuse
 from .store import Store, family_of
 from .tickets import Demand, Plan, Scored
+
+UNLIMITED = 2**20  # the positions that a model is taken to have if it names no limit
 
 
 class RequestPlanner:
@@ -42,7 +45,6 @@ class RequestPlanner:
         # One seed for all, so that a random press's context is the same whichever request it was made for.
         self.reading = PrefillOptions(config.prefill_chunk_size, seed=0, progress=lambda *progress: pause())
         self.positions = self.engine.runner.position_limit or UNLIMITED
-        self.forms = Forms(self.engine)
         self._model = self.engine.identity.digest, self.engine.identity.dtype
         self._names = {spelling for name in config.names for spelling in (_plain(name), _plain(name).split("/")[-1])}
         self._warned = False
@@ -54,8 +56,13 @@ class RequestPlanner:
 
     def plans(self, request: Generation) -> list[Plan]:
         variant, choice = self._variant(request)
-        with self.named.opened(request.context) as (named, base):
-            return self._plans(request, variant, choice, named, base)
+        try:
+            with self.named.opened(request.context) as (named, base):
+                return self._plans(request, variant, choice, named, base)
+        except OptionError as error:
+            raise refused(*error.args) from None
+        except TooLongError as error:
+            raise too_long(str(error)) from None
 
     def _plans(
         self, request: Generation, variant: Variant, choice: str, named: Named | None, base: CompressedContext | None
@@ -63,20 +70,21 @@ class RequestPlanner:
         """`base` is the named context with its entries, which no plan may hold."""
         if named is not None and not (request.chooses or variant.max_cache_bytes):
             variant, choice = Variant(), ""  # it has been compressed already
-        form, decoding = self.forms.of(request)
-        prompter = Prompter(
-            self.engine, self.config, request, variant, self.reading, form.tools, named.outline if named else None
-        )
+        outline = named.outline if named else None
+        form, variables = form_of(self.engine, request, outline)
+        flags = request.thinking, bool(request.allow_special_tokens)
+        conversation = Conversation(self.engine, variant, self.reading, form.tools, *flags, variables)
+        grammar = self.engine.grammars.reply(form.tools, request.json_schema(), request.thinking)
         plans = []
         for prompt in request.prompts(self.engine.prompts.template.exists):
             if isinstance(prompt, Chat):
-                tokens = prompter.chat([message.for_template() for message in prompt.messages])
+                turn = chat_turn(conversation, self.config, request, prompt, outline)
             else:
-                tokens = prompter.completion(prompt)
+                turn = completion_turn(conversation, self.config, request, prompt, outline)
                 self._warn_if_templated(prompt, request)
-            recall = self._recall(request, tokens, self._resolved(variant, tokens, base), choice, named, base)
-            options = self._options(request, decoding, recall, base, len(tokens.ids) - len(recall.ids))
-            plan = self._echoing(self._plan(request, tokens, recall, form, options), request, prompt, tokens, recall)
+            reuse = self._reuse(request, conversation, turn, choice, named, base)
+            options = self._options(request, request.decoding() | {"grammar": grammar}, reuse, base)
+            plan = self._echoing(self._plan(request, reuse, form, options), request, prompt, reuse)
             seeds = [None if options.seed is None else options.seed + i for i in range(request.n_answers)]
             plans += [replace(plan, options=replace(options, seed=seed)) for seed in seeds]
         return plans
@@ -107,74 +115,76 @@ class RequestPlanner:
             raise refused("press", f"is invalid: {error}") from None
         return variant, choice
 
-    def _resolved(self, variant: Variant, tokens: Tokenized, base: CompressedContext | None) -> Variant:
-        if base is not None:
-            return resolve(self.engine.runner, variant, tokens.ids[base.n_tokens :], base)
-        return resolve(self.engine.runner, variant, tokens.ids, n_opening=tokens.n_document or tokens.n_context)
-
     def _is_limited(self, variant: Variant, base: CompressedContext | None = None) -> bool:
         return bool(self.engine.limitation(variant, self.reading, base))
 
     def _footprint(self, variant: Variant) -> Footprint:
         return Footprint(backend_for(self.engine.backend, variant.press).runner, variant, self.reading.chunk_size)
 
-    def _recall(
+    def _reuse(
         self,
         request: Generation,
-        tokens: Tokenized,
-        variant: Variant,
+        conversation: Conversation,
+        turn: Turn,
         choice: str,
         named: Named | None,
         base: CompressedContext | None,
-    ) -> Recall:
+    ) -> Reuse:
+        reading, salt = self.engine.for_prompt(self.reading, len(turn.ids)), request.cache_salt
+        versions = named.versions if named else ()
+        family = family_of(self.owner, salt, versions, self._model, choice, reading.chunk_size, reading.rope_length)
+        conversation = self._settled(replace(conversation, reading=reading), turn, family, base)
+        variant = conversation.variant
         grows = variant.chunkable and not self._is_limited(variant, base)
         if base is not None and (grows or variant != Variant()):
             self.engine.check_growth(variant, base)
-        ids = tokens.ids[: tokens.n_context if grows or base is None else base.n_tokens]
-        reading = self.engine.for_prompt(self.reading, len(tokens.ids))
-        self.engine.check_images(variant, reading, ids)
-        salt, versions = request.cache_salt, named.versions if named else ()
-        family = family_of(self.owner, salt, versions, self._model, choice, reading.chunk_size, reading.rope_length)
+        turn = turn if grows or base is None else replace(turn, n_context=base.n_tokens)
+        self.engine.check_images(variant, reading, turn.ids[: turn.n_context])
         if self._inheritance is not None and not salt:
             self._inheritance.take(family, request, variant, versions, reading)
-        if (ceiling := self.engine.growth(variant).ceiling if variant.max_cache_bytes else None) is not None:
-            reading = replace(reading, room=ceiling.tail(len(ids)), n_pinned=tokens.n_system)
-        sizes, footprint = (tokens.n_opening, tokens.n_document), self._footprint(variant)
-        return Recall(self.store, family, ids, *sizes, variant, reading, grows, footprint, named)
+        return Reuse(self.store, family, conversation, turn, grows, self._footprint(variant), named).into_question()
 
-    def _plan(
-        self, request: Generation, tokens: Tokenized, recall: Recall, form: ReplyForm, options: SamplingParams
-    ) -> Plan:
-        n_context, variant, following = len(recall.ids), recall.variant, tokens.following
-        question, ceiling, footprint = tokens.ids[n_context:], None, recall.footprint
+    def _settled(
+        self, conversation: Conversation, turn: Turn, family: str, base: CompressedContext | None
+    ) -> Conversation:
+        """The context that a conversation began with has chosen its press, for all its turns."""
+        chooses = conversation.variant.chosen and base is None
+        keys = self.store.prefixes(family, turn.ids[: turn.n_context]) if chooses else []
+        if not keys:
+            return conversation.settled(turn, base, None if base else turn.n_history)
+        n_first = min((key.n_tokens for key in keys if key.kind == "document"), default=0)
+        return conversation.settled(turn, self.store.peek(keys[0]), n_first)
+
+    def _plan(self, request: Generation, reuse: Reuse, form: ReplyForm, options: SamplingParams) -> Plan:
+        turn, variant, footprint = reuse.turn, reuse.conversation.variant, reuse.footprint
+        n_context, question, ceiling = turn.n_context, turn.question, reuse.conversation.ceiling
         n_more, folds = len(question) + options.max_new_tokens, bool(variant.needs & Needs.STEPS)
-        if variant.max_cache_bytes is not None:
-            ceiling = SequenceCeiling(self.engine.growth(variant, replace(recall.reading, room=0)), whole_turn=True)
+        if ceiling is not None:
             ceiling.sizes.check(n_context, answering=True, n_more=n_more)
             if not ceiling.sizes.holds(n_context, n_more):
                 ceiling.growth.check_replays(n_context + n_more)
                 folds = True
         row = partial(footprint.row, len(question), 1 + options.prompt_lookup_num_tokens)
         folding = footprint.folding(n_context, n_more) if folds or self._is_limited(variant) else 0
-        demand = Demand(recall.need, row, folding, turn=footprint.turn)
-        size = len(tokens.ids) - recall.n_stored()
+        demand = Demand(reuse.need, row, folding, turn=footprint.turn)
+        size = len(turn.ids) - reuse.n_stored()
         answer = question, options, form, ceiling
         plan = Plan(
-            recall.make, demand, recall.key, n_context, size, self._is_limited(variant), *answer, named=recall.named
+            reuse.make, demand, reuse.key, n_context, size, self._is_limited(variant), *answer, named=reuse.named
         )
-        goes_on = recall.grows and request.n_answers == 1
-        return replace(plan, keep_turn=partial(recall.keep_turn, following)) if following and goes_on else plan
+        goes_on = turn.asked and reuse.grows and request.n_answers == 1
+        return replace(plan, keep_turn=reuse.keep_turn) if goes_on else plan
 
-    def _echoing(self, plan: Plan, request: Generation, prompt: Prompt, tokens: Tokenized, recall: Recall) -> Plan:
+    def _echoing(self, plan: Plan, request: Generation, prompt: Prompt, reuse: Reuse) -> Plan:
         if not request.echoes:
             return plan
-        ids, decode = tokens.ids[recall.named.outline.n_tokens if recall.named else 0 :], self.engine.prompts.decode
+        ids, decode = reuse.turn.ids[reuse.named.outline.n_tokens if reuse.named else 0 :], self.engine.prompts.decode
         echo = prompt if isinstance(prompt, str) else decode(ids)
         added = ids[0] == self.engine.tokenizer.bos_token_id and not echo.startswith(decode(ids[:1]))
         plan = replace(plan, form=replace(plan.form, echo=echo))
         if not request.wants_logprobs:
             return plan
-        start = recall.footprint.scoring(len(ids)) + (recall.named.nbytes if recall.named else 0)
+        start = reuse.footprint.scoring(len(ids)) + (reuse.named.nbytes if reuse.named else 0)
         return replace(plan, scored=Scored(ids, None, added), size=len(ids), demand=replace(plan.demand, start=start))
 
     def _warn_if_templated(self, prompt: str | list[int], request: Generation) -> None:
@@ -187,19 +197,14 @@ class RequestPlanner:
             )
 
     def _options(
-        self,
-        request: Generation,
-        decoding: Mapping[str, Any],
-        recall: Recall,
-        base: CompressedContext | None,
-        n_question: int,
+        self, request: Generation, decoding: Mapping[str, Any], reuse: Reuse, base: CompressedContext | None
     ) -> SamplingParams:
-        budget = self._budget(request, recall, base, n_question)
+        budget = self._budget(request, reuse, base)
         if request.min_tokens > budget:
             limit = f"{request.spelled('max_tokens')} ({budget})"
             raise refused(request.spelled("min_tokens"), f"({request.min_tokens}) is above {limit}")
         options, lookup = self.engine.options({**decoding, "max_new_tokens": budget}), request.prompt_lookup_num_tokens
-        supports_rollback = self.engine.supports_rollback(recall.variant, self.reading)
+        supports_rollback = self.engine.supports_rollback(reuse.conversation.variant, self.reading)
         supports_rollback &= base is None or base.supports_rollback
         if lookup is None:
             lookup = self.config.prompt_lookup_num_tokens if supports_rollback else 0
@@ -207,15 +212,15 @@ class RequestPlanner:
             raise refused("prompt_lookup_num_tokens", "cannot be used with this press or model")
         return replace(options, prompt_lookup_num_tokens=lookup)
 
-    def _budget(self, request: Generation, recall: Recall, base: CompressedContext | None, n_question: int) -> int:
-        variant, n_context = recall.variant, len(recall.ids)
+    def _budget(self, request: Generation, reuse: Reuse, base: CompressedContext | None) -> int:
+        variant, n_context, n_question = reuse.conversation.variant, reuse.turn.n_context, len(reuse.turn.question)
         n_prompt, given = n_context + n_question, request.max_tokens
         if request.num_ctx is not None and n_prompt > request.num_ctx:
             raise too_long(f"the prompt has {n_prompt} tokens, and {request.spelled('num_ctx')} is {request.num_ctx}")
         if variant.max_cache_bytes is not None:
-            Ceiling(recall.footprint.runner, variant).check(n_context)
+            Ceiling(reuse.footprint.runner, variant).check(n_context)
         try:
-            end = self.engine.check(variant, self.reading, n_context, base if recall.grows else None)
+            end = self.engine.check(variant, self.reading, n_context, base if reuse.grows else None)
             endless = variant.max_cache_bytes and variant.needs & Needs.NEW_POSITIONS
             room = UNLIMITED if endless else self.positions - end - n_question
         except ValueError:  # the variant, its ceiling and the base have passed, so the length is what fails

@@ -9,7 +9,7 @@ import kvpress_like as kv
 
 from ..model.templates import pipeline_for
 from ..model.vision import picture, turn, vision_pipeline
-from ..tiny import TEXT, tiny_model, tiny_pipeline
+from ..tiny import TEXT, tiny_model, tiny_pipeline, tiny_tokenizer
 from .serving import CHAT, COMPLETION, OLLAMA_CHAT, TOOL_TEMPLATE, Talk, chat, serving, wait_for
 from .test_tools import HERMES, TOOLS, saying, with_tools
 
@@ -25,7 +25,7 @@ def test_with_no_press_each_turn_is_a_hit_and_answers_as_if_all_were_read(family
         for number in range(5):
             said = talk.ask(f"Question {number}?")
             assert said.text == pipe(talk.messages[:-1], **talk.as_options)["answer"]
-            assert number < 2 or said.cached == pipe.compress(talk.messages[:-2]).n_tokens
+            assert number < 1 or said.cached == pipe.compress(talk.messages[:-2]).n_tokens
             assert (said.cached > 850) == (number > 0)
         assert clients.health()["cached_contexts"] == 3
 
@@ -37,7 +37,7 @@ def test_a_pressed_conversation_keeps_its_size(pipe, fields):
         for number in range(7):
             said = talk.ask(f"Question {number}?")
             target = fields.get("budget", said.compression["context_tokens"] / 2)
-            assert target - 1 <= said.compression["kept_entries"] / 6 <= 1.125 * target
+            assert target - 1 <= said.compression["kept_entries"] / 6 <= target + 2
             assert number < 2 or said.cached == said.compression["context_tokens"]
         assert clients.health()["cached_contexts"] == 3
 
@@ -159,8 +159,89 @@ def test_inline_images_are_the_pipelines_and_each_is_its_own_context():
             )
         second = talk.ask("Why?")
         history = [turn(picture(0), "What?"), *talk.messages[1:-1]]
-        assert (second.text, second.cached == said.cached) == (pipe(history, **talk.as_options)["answer"], True)
+        assert (second.text, second.cached > said.cached) == (pipe(history, **talk.as_options)["answer"], True)
         assert clients.ollama.generate("tiny", "What?", images=[encoded(0)], options=talk.fields).response == said.text
         for bad in ("aGk=", __file__, f"{clients.url}/health"):
             response = clients.post(OLLAMA_CHAT, messages=[{"role": "user", "content": "What?", "images": [bad]}])
             assert response.status_code == 400
+
+
+SIZES = {"no press": {}, "ratio": {"ratio": 0.5}, "ceiling": {"max_cache_bytes": 20_000}}
+CHATS = {
+    "system": (TEXT * 2, None, ["Who?", TEXT * 2, "When?", "Why?"]),
+    "none": (None, None, ["Who?", TEXT[:90], "When?", TEXT[90:], "Why?"]),
+    "document": (None, None, [f"{TEXT * 3}\n\nWho?", "When?", "Why?"]),
+    "tools": ("Be brief.", TOOLS, ["When?", None, "Why?"]),
+}
+
+
+@pytest.fixture(scope="module")
+def both():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = TOOL_TEMPLATE
+    pipe = tiny_pipeline(tiny_model(num_hidden_layers=1), tokenizer)
+    with serving(pipe) as clients:
+        yield pipe, clients
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("name", CHATS)
+def test_the_same_chat_gives_the_same_tokens_in_the_library_and_the_server(both, name, size):
+    (pipe, clients), (system, tools, questions) = both, CHATS[name]
+    messages = [{"role": "system", "content": system}] if system else []
+    options = SIZES[size] | {"tools": tools, "seed": 0}
+    own = pipe.chat([*messages] or None, **options)
+    for number, question in enumerate(questions):
+        question = question[:90] if number and question and size == "ratio" else question  # a fit magnifies rounding
+        messages.append({"role": "user", "content": question} if question else {"role": "tool", "content": "Noon"})
+        calls = {"tool_choice": {"type": "function", "function": {"name": "time"}}, "max_new_tokens": 80}
+        turn = calls if tools and not number else {"max_new_tokens": 24, "ignore_eos": True}
+        expected = own.ask(messages[-1:], **turn)
+        fields = options | turn | {"messages": messages, "logprobs": True, "cache_salt": name}
+        [choice] = clients.post(CHAT, **fields).json()["choices"]
+        wait_for(clients.idle)
+        messages.append(choice["message"])
+        tokens, spelled = choice["logprobs"]["content"], pipe.engine.grammars.vocabulary.decode_bytes
+        assert [bytes(one["bytes"]) for one in tokens] == [spelled([i]) for i in expected["details"]["token_ids"]]
+        assert [one["logprob"] for one in tokens] == pytest.approx(expected["details"]["logprobs"], abs=1e-3)
+        assert choice["compression"].items() >= expected["compression"].items()
+    compression = own.context.compression
+    assert (compression["kept_entries"] < compression["total_entries"]) == (size != "no press")
+
+
+@pytest.mark.parametrize("fields", [{}, {"max_cache_bytes": "1MB"}, {"ratio": 0.5}])
+def test_a_prefix_that_ends_inside_a_message_is_reused_if_nothing_was_evicted(both, fields):
+    pipe, clients = both
+    fields = fields | {"cache_salt": "clock"}
+    Talk(clients, f"{TEXT} It is 9:00.", **fields).ask("Who?")
+    said = (talk := Talk(clients, f"{TEXT} It is 9:01.", **fields)).ask("Who?")
+    assert (said.cached > 150) == ("ratio" not in fields)
+    assert "ratio" in fields or said.text == pipe(talk.messages[:-1], **talk.as_options)["answer"]
+    assert Talk(clients, f"{TEXT} It is 9:02.", **fields | {"cache_salt": "other"}).ask("Who?").cached == 0
+
+
+def test_so_is_one_that_ends_inside_the_question(both):
+    pipe, clients = both
+    Talk(clients, "Be brief.").ask(f"{DOCUMENT} Who?")
+    said = (talk := Talk(clients, "Be brief.")).ask(f"{DOCUMENT} When?")
+    assert (said.cached > 850, said.text) == (True, pipe(talk.messages[:-1], **talk.as_options)["answer"])
+
+
+@pytest.mark.parametrize(("family", "fields"), [("llama", {}), ("llama", {"press": "knorm"}), ("lfm2", {})])
+def test_a_round_of_tools_that_the_template_rewrites_leaves_the_turns_before_it(family, fields):
+    last = (
+        "{% set s = namespace(at=0) %}{% for m in messages %}{% set s.at = loop.index if m.role == 'user' else s.at %}"
+    )
+    tokenizer, layers = tiny_tokenizer(), {"layer_types": ["conv", "full_attention"]} if family == "lfm2" else {}
+    marked = TOOL_TEMPLATE.replace("{{ m.content }}", "{{ '!' if loop.index > s.at }}{{ m.content }}")
+    tokenizer.chat_template = last + "{% endfor %}" + marked
+    with serving(tiny_pipeline(tiny_model(family, num_hidden_layers=2, **layers), tokenizer)) as clients:
+        talk = Talk(clients, "Be brief.", **fields)
+        talk.ask(TEXT)
+        n_before = talk.ask("Rain?").compression["context_tokens"]
+        for _ in range(3):
+            talk.messages[-1] = {"role": "assistant", "tool_calls": [{"function": {"name": "time"}}]}
+            talk.messages += [{"role": "tool", "content": "Noon"}]
+            talk.messages += [clients.post(CHAT, messages=talk.messages, **talk.fields).json()["choices"][0]["message"]]
+            wait_for(clients.idle)
+        assert talk.ask("Thanks.").cached >= n_before > 190
