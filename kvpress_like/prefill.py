@@ -18,6 +18,7 @@ from .internals.transformers import attention_name
 from .kv.bits import Bits
 from .kv.entries import Entries
 from .kv.quantized import StoredEntries
+from .kv.segments import Segment
 from .kv.state import State
 from .layer import Layer, Tokens
 from .model.attention import Call
@@ -49,8 +50,13 @@ class Reader:
     span: slice | None = None
     """Which of the call's tokens these are, if not all."""
 
-    def read(self, index: int, call: Call, past: Entries, skip: bool = False) -> tuple[Tensor, Entries]:
-        """A layer's attention output, and its entries with the new ones. With `skip`, the output may be void."""
+    def read(
+        self, index: int, call: Call, past: Entries, skip: bool = False, shared: Sequence[StoredEntries] = ()
+    ) -> tuple[Tensor, Entries]:
+        """A layer's attention output, and `past` with the new entries. With `skip`, the output may be void.
+
+        The `shared` entries come before `past`, and are only attended to.
+        """
         pause()
         queries, (keys, values) = call.tensors()[0], self.runner.new_entries(index, call)
         if self.span is not None:
@@ -61,7 +67,8 @@ class Reader:
             entries = entries.placed(images.starts + self.place)
         if skip and self.runner.ends_in_attention:
             return self.runner.skip_rest(call), entries
-        return self._attend(index, call, queries, entries), entries
+        earlier = (self.runner.computed(part.to(keys.device, part.keys.dtype)) for part in shared)
+        return self._attend(index, call, queries, Entries.joined([*earlier, entries]) if shared else entries), entries
 
     def _attend(self, index: int, call: Call, queries: Tensor, entries: Entries) -> Tensor:
         params, first = self.runner.params(index, call), not (self.position or self.span)
@@ -138,6 +145,8 @@ class Prefill:
     """The widths in which the result will be stored."""
     codes: Mapping[int, StoredEntries] = field(default_factory=dict)
     """By the model's layer number, entries that are rounded already. Those of them that stay keep their codes."""
+    shared: Sequence[Segment] = ()
+    """The segments that come before `layers`. There are none where a press is to act."""
     memo: Memo = field(default_factory=Memo, init=False)
     """Shared by the presses that are given this very prefill."""
 

@@ -66,7 +66,7 @@ class Backend(ABC):
     def for_context(self, context: CompressedContext) -> "Backend":
         """The backend that decodes this context."""
         spec = next((spec for spec in self.runner.specs if spec.holds_latents), None)
-        entries = None if spec is None else context.layers.get(spec.index)
+        entries = None if spec is None else context.layers.first.get(spec.index)
         return self if spec is not None and entries is not None and spec.fits(entries) else self.expanded()
 
     def with_windows(self) -> "Backend":

@@ -1,4 +1,4 @@
-"""Tables of addresses, through which a kernel finds the entries of any context or tail."""
+"""Tables of addresses, through which a kernel finds the entries of any segment or tail."""
 
 import threading
 import weakref
@@ -19,7 +19,7 @@ from .tails import TailPool
 
 
 class SourceTable(NamedTuple):
-    """One layer's row in the table of a source, which is a context or a pool of tails."""
+    """One layer's row in the table of a source, which is a segment of a context or a pool of tails."""
 
     keys: int
     values: int
@@ -69,7 +69,7 @@ class Sources:
         self.known: dict[tuple[int, ...], TabledSource] = {}
         self._lock = threading.Lock()
 
-    def context(self, layers: Sequence[StoredEntries]) -> TabledSource:
+    def segment(self, layers: Sequence[StoredEntries | None]) -> TabledSource:
         def rows(held: list[Tensor]) -> list[SourceTable]:
             def address(tensor: Tensor | None) -> int:
                 if tensor is None:
@@ -81,6 +81,9 @@ class Sources:
 
             found = []
             for given, spec in zip(layers, self.specs, strict=True):
+                if given is None:
+                    found.append(SourceTable(0, 0, 0))
+                    continue
                 entries = checked(spec, given).to(spec.device, spec.dtype)
                 held.extend(part for part in (given.bias, given.marks.get(PLACE)) if part is not None)
                 if isinstance(entries, QuantizedEntries):
@@ -113,7 +116,9 @@ class Sources:
         key, known = (*map(id, owners), *addresses), self.known
         if (old := known.get(key)) is not None and not old.has_moved:
             return old
-        held: list[object] = [weakref.ref(owner, lambda _: known.pop(key, None)) for owner in owners]
+        held: list[object] = [
+            weakref.ref(owner, lambda _: known.pop(key, None)) for owner in owners if owner is not None
+        ]
         layers = rows(tensors := list[Tensor]())
         padded = ([*row[:-1], *row.offsets, *[0] * self.width][: self.width] for row in layers)
         table = torch.tensor(list(chain.from_iterable(padded)), dtype=torch.int64, device=self.device)

@@ -50,8 +50,11 @@ class TailPool:
 class Span:
     """One row's tokens in one forward call, and where its entries are."""
 
-    layers: Sequence[StoredEntries]
-    """The shared context; one and the same object for all its rows."""
+    segments: Sequence[Sequence[StoredEntries | None]]
+    """The shared context, by segment and then by layer; one and the same object for all its rows.
+
+    A layer with a sliding window lies whole in the first, and is None in the others.
+    """
     pool: TailPool
     slot: int
     start: int

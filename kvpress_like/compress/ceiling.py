@@ -111,7 +111,8 @@ class Ceiling:
 
     def room(self, context: CompressedContext) -> int:
         """The tokens that can be added to this context; negative if it is too large itself."""
-        notes = sum(len(entries.lengths) * entries.bookkeeping for entries in context.layers.values())
+        latest = (context.layers.parts(number)[-1] for number in context.layers)
+        notes = sum(len(entries.lengths) * entries.bookkeeping for entries in latest)
         free = self.max_bytes - context.nbytes
         free = min(free, max(0, free - self.runner.state_bytes))  # the first token also needs a state of the row's own
         count = free // (self.runner.token_bytes + notes)

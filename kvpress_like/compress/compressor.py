@@ -1,22 +1,27 @@
-"""Planning the prefills that a set of variants needs, and making contexts of their results."""
+"""The one way to read: open a context, read tokens onto it, and close it. Compressing starts from an empty one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..backends.base import Backend
 from ..inputs.prompts import ContextPrompt, Prompts
+from ..kv.bits import Bits
 from ..kv.context import CompressedContext
 from ..kv.identity import ModelIdentity
+from ..kv.recipe import Recipe
+from ..kv.segments import Layers
+from ..model.runner import Runner
 from ..prefill import Prefill
 from ..press import Needs
 from ..support.memo import Clock
 from ..support.namesakes import ours
 from .ceiling import Ceiling, sized
-from .contexts import holding
+from .contexts import entries_of, holding
 from .options import PrefillOptions, Timing, Variant, check_variant, final_budget, snapshot
 from .peaks import peaks
 from .pressing import backend_for
-from .reading import read_chunk, read_in_chunks
+from .reading import read
 
 
 @dataclass(frozen=True)
@@ -57,50 +62,82 @@ class Compressor:
         self, prompt: ContextPrompt, variants: Sequence[Variant], options: PrefillOptions, clock: Clock
     ) -> list[tuple[CompressedContext, Timing]]:
         """Whole-context variants share one prefill, unless a press changes the ids or how the layers are held."""
-        groups: dict[tuple[tuple[int, ...], int | None, bool, Needs], dict[int, Variant]] = {}
+        groups: dict[tuple[tuple[int, ...], int | None, int | None, bool, Needs], dict[int, Variant]] = {}
         for i, variant in enumerate(variants):
             press, ids = ours(variant.press).prepare(prompt.token_ids) if variant.press else (None, prompt.token_ids)
             fixed, own = self.sized(replace(variant, press=press), options, len(ids), bool(options.n_pinned))
             size = own.chunk_size if own.chunk_size is not None and own.chunk_size < len(ids) else None
             latents = backend_for(self.backend, press).runner.holds_latents
-            groups.setdefault((tuple(ids), size, latents, variant.needs & Needs.WINDOWS), {})[i] = fixed
+            groups.setdefault((tuple(ids), size, size and i, latents, variant.needs & Needs.WINDOWS), {})[i] = fixed
         results = {}
         for (ids, size, *_), group in groups.items():
-            read = replace(prompt, token_ids=ids), list(group.values()), replace(options, chunk_size=size)
-            for i, (prefill, timing) in zip(group, self._read(*read, clock), strict=True):
+            # In chunks, a ratio becomes the final budget at once: the peak is the same, and early chunks lose less.
+            ways = [replace(one, budget=final_budget(one, len(ids))) if size else one for one in group.values()]
+            backend, budget = backend_for(self.backend, ways[0].press), ways[0].budget
+            moved = size and budget is not None and ways[0].needs & Needs.NEW_POSITIONS
+            reach = min(len(ids), (budget or 0) + (size or 0)) if moved else len(ids)
+            start = empty(backend.runner, prompt, self.identity, Recipe(n_pinned=options.n_pinned))
+            start = replace(start, rope_length=backend.runner.rope_lengths.at(max(reach, options.rope_length)))
+            before = self.opened(backend, start, options, prompt.n_opening)
+            for variant in group.values():
+                if ids and variant.needs & Needs.CONTEXT and (size is None or not variant.needs & Needs.NEW_POSITIONS):
+                    press = ours(variant.at(len(ids)))
+                    if not press.has_ratio or press.target_ratio:
+                        press.check_room(replace(before, token_ids=ids, layers=[]))
+            for i, (prefill, timing) in zip(group, read(before, ids, ways, size, clock), strict=True):
                 bits = prefill.bits or group[i].bits  # a press that looks at all layers may have asked for more
                 context = context_of(prefill, prompt, self.identity, replace(variants[i], bits=bits))
                 results[i] = replace(context, peaks=peaks(prefill.runner, group[i], len(ids), len(ids), size)), timing
         return [results[i] for i in range(len(variants))]
 
-    def _read(
-        self, prompt: ContextPrompt, variants: Sequence[Variant], options: PrefillOptions, clock: Clock
-    ) -> list[tuple[Prefill, Timing]]:
-        backend = backend_for(self.backend, variants[0].press)
-        runner, ids, size = backend.runner, prompt.token_ids, options.chunk_size
+    def opened(
+        self,
+        backend: Backend,
+        context: CompressedContext,
+        options: PrefillOptions,
+        n_opening: int,
+        as_stored: bool = True,
+        added: bool = False,
+    ) -> Prefill:
+        """`as_stored` leaves codes for a pass to widen as it reads each layer. `added` leaves the segments shared."""
+        runner, recipe = backend.runner, context.recipe or Recipe()
+        layers: list[Any]
+        if as_stored and context.next_position >= context.n_tokens:
+            layers = runner.entries_in(context.layers.added() if added else context.layers)
+        else:
+            layers = list(entries_of(runner, context, added=added))
+        return Prefill(
+            runner,
+            backend,
+            self.prompts,
+            context.token_ids,
+            layers,
+            start=recipe.n_pressed,
+            n_opening=n_opening,
+            rope_length=context.rope_length,
+            seed=options.seed,
+            progress=options.tell,
+            state=context.state,
+            n_pinned=recipe.n_pinned,
+            codes=context.layers if context.bits else {},
+            shared=context.layers.segments if added else (),
+        )
 
-        def empty(length: int) -> Prefill:
-            settings = prompt.n_opening, runner.rope_lengths.at(max(length, options.rope_length)), options.seed
-            prefill = Prefill(runner, backend, self.prompts, [], runner.empty(), 0, *settings)
-            return replace(prefill, progress=options.tell, n_pinned=options.n_pinned)
 
-        if not ids:
-            return [(empty(0), Timing()) for _ in variants]
-        for variant in variants:
-            if variant.needs & Needs.CONTEXT and (size is None or not variant.needs & Needs.NEW_POSITIONS):
-                press = ours(variant.at(len(ids)))
-                if not press.has_ratio or press.target_ratio:
-                    press.check_room(replace(empty(0), token_ids=ids, layers=[]))
-        if size is None:
-            return read_chunk(empty(len(ids)), ids, variants, clock, len(ids))
-        outcomes = []
-        for variant in variants:
-            # A ratio becomes the final budget at once: the peak is the same, and early chunks lose less.
-            budgeted = replace(variant, budget=final_budget(variant, len(ids)))
-            moved = budgeted.budget is not None and variant.needs & Needs.NEW_POSITIONS
-            reach = min(len(ids), (budgeted.budget or 0) + size) if moved else len(ids)
-            outcomes.append(read_in_chunks(empty(reach), ids, budgeted, size, clock))
-        return outcomes
+def empty(runner: Runner, prompt: ContextPrompt, identity: ModelIdentity, recipe: Recipe) -> CompressedContext:
+    layers = Layers({spec.index: entries for spec, entries in zip(runner.specs, runner.empty(), strict=True)})
+    settings = prompt.closing, prompt.enable_thinking
+    return CompressedContext((), layers, (), 0, identity, *settings, template=prompt.template, recipe=recipe)
+
+
+def closed(
+    context: CompressedContext, prefill: Prefill, bits: Bits | None = None, keep_marks: bool = True
+) -> CompressedContext:
+    """The context that `prefill` was opened from, with what has been read and pressed since."""
+    layers = prefill.layers if prefill.shared else [entries.settled(keep_marks) for entries in prefill.layers]
+    recipe = replace(context.recipe or Recipe(), n_pressed=prefill.start, n_pinned=prefill.n_pinned)
+    changes = {"recipe": recipe, "rope_length": prefill.rope_length, "report": prefill.report, "state": prefill.state}
+    return holding(prefill.runner, context, prefill.token_ids, layers, bits, prefill.codes, prefill.shared, **changes)
 
 
 def context_of(
@@ -111,11 +148,6 @@ def context_of(
     steps = variant.needs & Needs.STEPS
     marked = bool(steps or variant.chosen or variant.max_cache_bytes or prefill.runner.after_images(prefill.token_ids))
     forgetful = not marked and any(one.entry_bytes for one in variant.family)
-    recipe = replace(variant.recipe, n_pressed=0 if forgetful else prefill.start, n_pinned=prefill.n_pinned)
-    blank = CompressedContext((), {}, (), 0, identity, prompt.closing, prompt.enable_thinking, prefill.rope_length)
-    changes = {"state": prefill.state, "report": prefill.report, "template": prompt.template, "recipe": recipe}
-    layers = [entries.settled(marked) for entries in prefill.layers]
-    press = snapshot(variant.press) if steps else None
-    return holding(
-        prefill.runner, blank, prefill.token_ids, layers, variant.bits, prefill.codes, decode_press=press, **changes
-    )
+    start = empty(prefill.runner, prompt, identity, variant.recipe)
+    start = replace(start, decode_press=snapshot(variant.press) if steps else None)
+    return closed(start, replace(prefill, start=0) if forgetful else prefill, variant.bits, marked)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ..kv.bits import Bits, fewer
 from ..kv.context import CompressedContext
-from ..kv.entries import Entries, owned
-from ..kv.quantized import StoredEntries, quantize
+from ..kv.entries import PLACE, Entries, owned
+from ..kv.quantized import StoredEntries, following, quantize
+from ..kv.segments import LEAST_SHARED, Layers, Segment
 from ..kv.state import map_state
 from ..model.runner import Runner
 
@@ -24,24 +25,33 @@ def holding(
     layers: Iterable[StoredEntries],
     bits: Bits | None = None,
     codes: Mapping[int, StoredEntries] | None = None,
+    shared: Sequence[Segment] = (),
     **changes: Any,
 ) -> CompressedContext:
-    """A context like this one, with other tokens and entries. They get its bits, or these if they are fewer.
+    """A context like this one, with more or fewer tokens and other entries. They get its bits, or these if fewer.
 
-    Those that come unchanged from `codes`, or else from the context, are not rounded again.
+    Those that come unchanged from `codes`, or else from the context, are not rounded again. Of the layers that lie in
+    the `shared` segments, `layers` has only what follows those.
     """
-    length, stored, full_lengths = len(token_ids), {}, []
+    length, stored, full_lengths, bits = len(token_ids), {}, [], fewer(context.bits, bits)
     for i, (spec, entries) in enumerate(zip(runner.specs, layers, strict=True)):
         if runner.holders[i] != i:
             continue
         if isinstance(entries, Entries):
             entries = runner.stored(i, entries.windowed(spec.window))
-        stored[spec.index] = quantize(entries, fewer(context.bits, bits), (codes or context.layers).get(spec.index))
+        if shared and spec.window is None:
+            entries = following(shared[0].layers[spec.index], entries)
+        elif bits != entries.bits:
+            entries = quantize(
+                entries, bits, (codes or context.layers).get(spec.index) if codes or context.bits else None
+            )
+        stored[spec.index] = entries
         full_lengths.append(length if spec.window is None else min(length, spec.window - 1))
     latents = [spec.latent for spec in runner.info.specs if spec.latent]
     own: dict[str, Any] = {
-        "token_ids": tuple(map(int, token_ids)),  # without the images that they may carry
-        "layers": stored,
+        # The new ones lose the images that they may carry.
+        "token_ids": context.token_ids[:length] + tuple(map(int, token_ids[context.n_tokens :])),
+        "layers": Layers.of(stored, growing(runner), shared),
         "full_lengths": full_lengths,
         "shared_layers": [[spec.index, spec.source] for spec in runner.specs if spec.index not in stored],
         "latent_size": sum(latents[0]) if latents and not runner.holds_latents else None,
@@ -59,23 +69,45 @@ def changed(context: CompressedContext, **changes: Any) -> CompressedContext:
     return CompressedContext(**plain | changes)
 
 
+def unmarked(number: int, entries: StoredEntries) -> StoredEntries:
+    """For `Layers.map`: without what a press has noted."""
+    marks = {name: mark for name, mark in entries.marks.items() if name == PLACE}
+    return entries if len(marks) == len(entries.marks) else replace(entries, marks=marks)
+
+
 def held_by(runner: Runner, context: CompressedContext) -> CompressedContext:
     """The context with its latents expanded, if this runner holds each head's keys and values."""
-    if all(spec.latent is None or spec.fits(context.layers[spec.index]) for spec in runner.specs):
+    if all(spec.latent is None or spec.fits(context.layers.first[spec.index]) for spec in runner.specs):
         return context
     layers = {spec.index: runner.adopted(i, context.layers[spec.index]) for i, spec in enumerate(runner.specs)}
-    return changed(context, layers=layers)
+    return changed(context, layers=Layers.of(layers, growing(runner)))
 
 
-def entries_of(runner: Runner, context: CompressedContext, tail: Tail = ()) -> Iterator[Entries]:
+def growing(runner: Runner) -> list[int]:
+    """The numbers of the layers that grow with the text, and so lie in segments. A window is bounded, and copied."""
+    return [runner.specs[i].index for i in runner.holding if runner.specs[i].window is None]
+
+
+def segments_of(runner: Runner, context: CompressedContext) -> list[list[StoredEntries | None]]:
+    """What each layer attends to in each segment: see `Span.segments`."""
+    layers = context.layers
+    held: list[Any] = [layers.first, *({**dict.fromkeys(layers), **one.layers} for one in layers.segments[1:])]
+    return [[*runner.entries_in(one)] for one in held]
+
+
+def entries_of(runner: Runner, context: CompressedContext, tail: Tail = (), added: bool = False) -> Iterator[Entries]:
     """One for each layer, with the tail's entries after its own. Codes are widened one layer at a time.
 
-    They are ready to grow: keys that a press has moved say where they stand.
+    They are ready to grow: keys that a press has moved say where they stand. With `added`, the segments are left out.
     """
-    moved, held = context.next_position < context.n_tokens, runner.entries_in(context.layers)
+    moved, held = context.next_position < context.n_tokens, context.layers.added() if added else context.layers
 
     def ready(i: int) -> Entries:
-        entries = held[i].decoded().with_places() if moved else held[i].decoded()
+        spec = runner.specs[i]
+        number = spec.index if spec.index in held or spec.source is None else spec.source
+        entries = held[number].decoded()
+        if moved and not (added and context.layers.own[number] is None):
+            entries = entries.with_places()
         return entries.extended(*tail[i], context.end) if tail else entries
 
     return runner.for_holders(ready)
@@ -88,14 +120,17 @@ def can_cut(runner: Runner, n_tokens: int) -> bool:
 
 def cut(runner: Runner, context: CompressedContext, n_tokens: int) -> CompressedContext:
     """The context of the first tokens alone."""
-    layers = [entries.between(0, n_tokens) for entries in entries_of(runner, context)]
-    held = runner.entries_in(context.layers)
-    lost = max(held[i].width - layers[i].width for i in runner.holding)
-    lost = context.n_tokens - n_tokens if runner.has_grid(context.token_ids) else lost
-    end = context.next_position - lost if context.next_position < context.n_tokens else n_tokens
+    moved = context.next_position < context.n_tokens
+    shared = [] if moved or n_tokens < LEAST_SHARED else context.layers.before(n_tokens)
+    layers = [entries.between(0, n_tokens) for entries in entries_of(runner, context, added=bool(shared))]
+    lost = context.n_tokens - n_tokens
+    if moved and not runner.has_grid(context.token_ids):
+        held = runner.entries_in(context.layers)
+        lost = max(held[i].width - layers[i].width for i in runner.holding)
+    end = context.next_position - lost if moved else n_tokens
     recipe = context.recipe and replace(context.recipe, n_pressed=min(n_tokens, context.recipe.n_pressed))
     layers = [replace(entries, next_position=end).settled(keep_marks=True) for entries in layers]
-    return holding(runner, context, context.token_ids[:n_tokens], layers, recipe=recipe)
+    return holding(runner, context, context.token_ids[:n_tokens], layers, shared=shared, recipe=recipe)
 
 
 def n_shared(first: Sequence[int], second: Sequence[int]) -> int:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 
@@ -12,19 +11,21 @@ from ..backends.base import Backend
 from ..kv.bits import Bits, fewer
 from ..kv.context import CompressedContext
 from ..kv.entries import PLACE
+from ..kv.quantized import rounds
 from ..kv.recipe import Recipe
 from ..model.runner import Runner, own_settings
+from ..model.vision.images import images_in
 from ..prefill import Prefill
 from ..press import Needs
 from ..support.memo import Clock
-from ..support.namesakes import ours
+from ..support.namesakes import is_users, ours
 from .ceiling import CHUNK, Ceiling
-from .compressor import Compressor
-from .contexts import changed, entries_of, held_by, holding
+from .compressor import Compressor, closed
+from .contexts import changed, held_by, unmarked
 from .options import PrefillOptions, Variant, final_budget, snapshot
 from .peaks import peaks
 from .pressing import after_prefill, backend_for, mean_length, n_queries
-from .reading import read_again, read_in_chunks
+from .reading import read, read_again, read_chunk
 
 OUTLAST = "With KeyRerotationPress and max_cache_bytes, an answer or a chat can outlast the model's positions"
 LEAST_QUERIES = 64  # for a press that reads all new tokens, where few are new
@@ -83,20 +84,25 @@ class Growth:
         context, total = self.adopted(context), context.n_tokens + len(ids)
         sized, options = self.compressor.sized(self.variant, replace(self.options, room=room), total, budgeted=True)
         sized = replace(sized, bits=fewer(context.bits, sized.bits))
-        with for_presses(self.runner.device):
-            prefill = opened = self._opened(context, context.next_position + len(ids), n_prompt)
-            if sized.takes_notes and prefill.start < context.n_tokens and (ids or sized.needs & Needs.STEPS):
-                prefill = self._pressed(prefill, replace(sized, budget=sized.budget and total), earlier)
-            if ids:
-                prefill, _ = read_in_chunks(prefill, ids, sized, options.chunk_size or len(ids), Clock())
-            if over := not ids and self._is_over(context, prefill, sized, room):
-                prefill = self._pressed(prefill, sized, earlier)
-            if (
-                prefill is not opened
-                or (sized.bits if over else fewer(context.bits, self.variant.bits)) != context.bits
-            ):
-                most = peaks(self.runner, sized, total, len(ids), options.chunk_size)
-                context = replace(self._closed(context, prefill, sized.bits), peaks=most)
+        n_pressed, end = (context.recipe or Recipe()).n_pressed, context.next_position + len(ids)
+        unnoted = sized.takes_notes and n_pressed < context.n_tokens and bool(ids or sized.needs & Needs.STEPS)
+        over = not ids and self._is_over(context, self._length(context), n_pressed, sized, room)
+        narrows = self._narrows(context, sized.bits if over or ids else fewer(context.bits, self.variant.bits))
+        if ids or unnoted or over or narrows:
+            with for_presses(self.runner.device):
+                if ids and not narrows and self._keeps_all(context, ids, sized):
+                    n_pressed = n_pressed if sized.needs & Needs.CONTEXT else total
+                    context = self._added(context, ids, options.chunk_size, n_pressed)
+                else:
+                    prefill = self._opened(context, end, n_prompt)
+                    if unnoted:
+                        prefill = self._pressed(prefill, replace(sized, budget=sized.budget and total), earlier)
+                    if ids:
+                        [(prefill, _)] = read(prefill, ids, [sized], options.chunk_size, Clock())
+                    elif self._is_over(context, mean_length(prefill), prefill.start, sized, room):
+                        prefill = self._pressed(prefill, sized, earlier)
+                    context = closed(context, prefill, sized.bits)
+            context = replace(context, peaks=peaks(self.runner, sized, total, len(ids), options.chunk_size))
         return self.within(context, room, n_prompt)
 
     def after_turn(self, before: CompressedContext, grown: CompressedContext) -> CompressedContext:
@@ -104,13 +110,12 @@ class Growth:
         if (own := self.on(grown)) is not self:
             return own.after_turn(before, grown)
         turn, budget = grown.token_ids[before.n_tokens :], final_budget(self.variant, grown.n_tokens)
-        if self.ceiling or budget is None or not len(turn) * 2 <= budget < mean_length(self._opened(grown, 0)):
+        if self.ceiling or budget is None or not len(turn) * 2 <= budget < self._length(grown):
             return self.extended(grown, earlier=before)
         history = self.extended(before, room=len(turn))
         with for_presses(self.runner.device):
-            opened = self._opened(history, history.next_position + len(turn))
-            prefill, _ = read_in_chunks(opened, turn, Variant(), CHUNK, Clock())
-        return self.extended(self._closed(history, replace(prefill, start=opened.start)))
+            whole = self._added(history, turn, CHUNK, (history.recipe or Recipe()).n_pressed)
+        return self.extended(whole)
 
     def check_replays(self, end: int) -> None:
         """Refuse a row that would leave its press no positions to replay at, if it folds at position `end`."""
@@ -135,7 +140,7 @@ class Growth:
                 )
             with for_presses(self.runner.device):
                 smaller = Variant(self.variant.press, budget, bits=context.bits)
-                context = self._closed(context, self._pressed(prefill, smaller))
+                context = closed(context, self._pressed(prefill, smaller))
         return context
 
     def adopted(self, context: CompressedContext) -> CompressedContext:
@@ -146,16 +151,44 @@ class Growth:
         if old.as_json()["press"] == new.as_json()["press"]:
             recipe = replace(recipe, n_pressed=old.n_pressed)
         else:
-            layers = {i: replace(e, marks={n: m for n, m in e.marks.items() if n == PLACE}) for i, e in layers.items()}
+            layers = layers.map(unmarked)
         press = snapshot(self.variant.press) if self.variant.needs & Needs.STEPS else context.decode_press
         return changed(context, layers=layers, recipe=recipe, decode_press=press, model=self.compressor.identity)
 
-    def _is_over(self, context: CompressedContext, prefill: Prefill, sized: Variant, room: int) -> bool:
+    def _length(self, context: CompressedContext) -> float:
+        """`mean_length`, without opening the context."""
+        return context.layers.mean_length(self.runner.specs[i].index for i in self.runner.pressed)
+
+    def _narrows(self, context: CompressedContext, bits: Bits | None) -> bool:
+        return bits != context.bits and any(rounds(bits, spec.dtype) for spec in self.runner.specs)
+
+    def _is_over(self, context: CompressedContext, length: float, n_pressed: int, sized: Variant, room: int) -> bool:
         if self.ceiling is not None:
             return self.ceiling.room(context) < room
         budget = sized.in_windows(self.runner.pressed_windows).budget
         slack = self.variant.budget is None  # a ratio over all heads leaves a fraction of an entry more in each
-        return prefill.start < context.n_tokens if budget is None else mean_length(prefill) > budget + slack
+        return sized.press is not None and (n_pressed < context.n_tokens if budget is None else length > budget + slack)
+
+    def _keeps_all(self, context: CompressedContext, ids: Sequence[int], sized: Variant) -> bool:
+        """Whether the context's segments would come through the press unchanged, so that it need not see them."""
+        if not context.layers.segments or images_in(ids) or sized.press is None:
+            return bool(context.layers.segments) and not images_in(ids)
+        if sized.takes_notes or sized.needs & (Needs.STEPS | Needs.WINDOWS | Needs.NEW_POSITIONS):
+            return False
+        longest = max(context.layers.mean_length([self.runner.specs[i].index]) for i in self.runner.pressed)
+        plain = all(one.has_ratio and not is_users(one) for one in sized.family)
+        return plain and sized.budget is not None and longest + len(ids) <= sized.budget
+
+    def _added(
+        self, context: CompressedContext, ids: Sequence[int], size: int | None, n_pressed: int
+    ) -> CompressedContext:
+        """With these tokens read, and no press. Each chunk is a segment."""
+        end, total, size = context.next_position + len(ids), context.n_tokens + len(ids), size or max(1, len(ids))
+        for first in range(0, len(ids), size):
+            before = self._opened(context, end, added=True)
+            [(prefill, _)] = read_chunk(before, ids[first : first + size], [Variant()], Clock(), total)
+            context = closed(context, replace(prefill, start=n_pressed))
+        return context
 
     def _pressed(self, prefill: Prefill, sized: Variant, earlier: CompressedContext | None = None) -> Prefill:
         length, new = len(prefill.token_ids), len(prefill.token_ids) - prefill.start
@@ -172,40 +205,14 @@ class Growth:
         n_text = length - self.runner.after_images(prefill.token_ids)  # an image cannot be read again
         return read_again(prefill, max(1, min(count, n_text)), sized, earlier)
 
-    def _opened(self, context: CompressedContext, end: int, n_prompt: int | None = None) -> Prefill:
+    def _opened(
+        self, context: CompressedContext, end: int, n_prompt: int | None = None, added: bool = False
+    ) -> Prefill:
         """`end` is the position that its tokens will reach."""
-        compressor, options, recipe = self.compressor, self.options, context.recipe or Recipe()
-        limit = self.runner.position_limit
-        # Where it can, a pass takes codes as they are, and widens each layer only while it reads it.
-        as_stored = self.variant.layerwise and context.next_position >= context.n_tokens
-        layers: list[Any] = self.runner.entries_in(context.layers) if as_stored else [*entries_of(self.runner, context)]
-        return Prefill(
-            self.runner,
-            self.backend,
-            compressor.prompts,
-            context.token_ids,
-            layers,
-            start=recipe.n_pressed,
-            n_opening=compressor.prompts.n_opening(context),
-            rope_length=max(context.rope_length, self.runner.rope_lengths.at(min(end, limit or end))),
-            seed=options.seed,
-            progress=options.tell,
-            state=context.state,
-            n_pinned=recipe.n_pinned,
-            n_prompt=n_prompt,
-            codes=context.layers if context.bits else {},
-        )
-
-    def _closed(self, context: CompressedContext, prefill: Prefill, bits: Bits | None = None) -> CompressedContext:
-        layers = [entries.settled(keep_marks=True) for entries in prefill.layers]
-        recipe = replace(context.recipe or Recipe(), n_pressed=prefill.start)
-        changes = {
-            "recipe": recipe,
-            "rope_length": prefill.rope_length,
-            "report": prefill.report,
-            "state": prefill.state,
-        }
-        return holding(self.runner, context, prefill.token_ids, layers, bits, prefill.codes, **changes)
+        n_opening, as_stored = self.compressor.prompts.n_opening(context), added or self.variant.layerwise
+        prefill = self.compressor.opened(self.backend, context, self.options, n_opening, as_stored, added)
+        rope_length = self.runner.rope_lengths.at(min(end, self.runner.position_limit or end))
+        return replace(prefill, rope_length=max(context.rope_length, rope_length), n_prompt=n_prompt)
 
 
 def has_unseen_images(runner: Runner, variant: Variant, context: CompressedContext) -> bool:
@@ -214,7 +221,10 @@ def has_unseen_images(runner: Runner, variant: Variant, context: CompressedConte
         end := runner.after_images(context.token_ids)
     ):
         return False
-    recipe, marked = context.recipe or Recipe(), any(one.marks.keys() - {PLACE} for one in context.layers.values())
+    recipe, marked = (
+        context.recipe or Recipe(),
+        any(one.marks.keys() - {PLACE} for one in context.layers.first.values()),
+    )
     return not marked or end > recipe.n_pressed or recipe.as_json()["press"] != variant.recipe.as_json()["press"]
 
 

@@ -10,14 +10,14 @@ from ..kv.context import CompressedContext
 from ..kv.entries import PLACE, Entries
 from ..kv.recipe import Recipe
 from ..model.runner import Runner
-from .contexts import entries_of, holding
+from .contexts import entries_of, holding, unmarked
 
 
 def join(runner: Runner, prompts: Prompts, contexts: Sequence[CompressedContext]) -> CompressedContext:
     """The first context, and then each other one without its opening, its keys rotated to where they now stand."""
     _check(runner, contexts)
     first, *others = contexts
-    ids, end, parts = list(first.token_ids), first.next_position, [_placed(runner, first)]
+    ids, end, parts = list(first.token_ids), first.next_position, []
     for context in others:
         n_opening = min(context.n_tokens, prompts.n_opening(context))
         layers = {i: entries.between(n_opening) for i, entries in _placed(runner, context).items()}
@@ -32,20 +32,27 @@ def join(runner: Runner, prompts: Prompts, contexts: Sequence[CompressedContext]
             f"KeyRerotationPress, which closes the gaps that a press leaves"
         )
 
+    # Keys that a press has moved say where they stand only once they are all in one segment.
+    seen = [{i: first.layers.first[runner.specs[i].index] for i in runner.holding}, *parts]
+    moved = first.next_position < first.n_tokens
+    moved |= any(PLACE in one.marks for part in seen for i, one in part.items() if runner.specs[i].window is None)
+    marked = first.decode_press is not None
+    shared = () if moved else (first.layers if marked else first.layers.map(unmarked)).segments
+    parts.insert(0, _placed(runner, first, added=bool(shared)))
+
     def together(i: int) -> Entries:
-        entries = Entries.joined([part[i] for part in parts]).windowed(runner.specs[i].window)
-        return entries.settled(keep_marks=first.decode_press is not None)
+        return Entries.joined([part[i] for part in parts]).windowed(runner.specs[i].window).settled(marked)
 
     joined = runner.for_holders(together)
     template = {name: note for name, note in first.template.items() if name not in JOINT}
     if any("open" in context.template for context in others):
         template |= open_turn([prompts.open_text(context) for context in contexts], len(ids))
-    return holding(runner, first, ids, joined, recipe=_recipe(contexts), report={}, template=template)
+    return holding(runner, first, ids, joined, shared=shared, recipe=_recipe(contexts), report={}, template=template)
 
 
-def _placed(runner: Runner, context: CompressedContext) -> dict[int, Entries]:
+def _placed(runner: Runner, context: CompressedContext, added: bool = False) -> dict[int, Entries]:
     """The layers that hold entries. Those in a window say where they stand, since a press may have left a gap."""
-    layers = list(entries_of(runner, context))
+    layers = list(entries_of(runner, context, added=added))
     return {i: layers[i].with_places() if runner.specs[i].window else layers[i] for i in runner.holding}
 
 

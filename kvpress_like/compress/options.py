@@ -147,6 +147,9 @@ class Timing:
     selection: float = 0.0
     """The rest, this variant's alone."""
 
+    def __add__(self, other: "Timing") -> "Timing":
+        return Timing(self.prefill + other.prefill, self.scoring + other.scoring, self.selection + other.selection)
+
 
 def snapshot(value: Any, with_state: bool = False) -> Any:
     """A copy of a press that reassigning its arguments does not reach; `with_state`, nor does filling its dicts."""

@@ -1,14 +1,14 @@
 """The prefill: one pass over a text for any number of presses, a pass for each chunk, or a pass to press again."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from ..kv.context import CompressedContext
 from ..kv.entries import Entries
-from ..kv.quantized import StoredEntries, quantize
+from ..kv.quantized import StoredEntries, following, quantize
 from ..layer import Layer
 from ..model.attention import Call
 from ..model.runner import Runner
@@ -20,10 +20,25 @@ from .options import Timing, Variant
 from .pressing import PER_LAYER, after_layer, after_prefill
 
 
+def read(
+    before: Prefill, ids: Sequence[int], variants: Sequence[Variant], size: int | None, clock: Clock
+) -> list[tuple[Prefill, Timing]]:
+    """Read `ids` after `before`, and press the result in each way. Several variants need a single chunk.
+
+    With a `size`, it presses after each chunk, so that the whole context is never held. Later chunks see what was kept.
+    """
+    outcomes, total = [(before, Timing()) for _ in variants], len(before.token_ids) + len(ids)
+    while (first := len(outcomes[0][0].token_ids) - len(before.token_ids)) < len(ids):
+        chunk = ids[first : chunk_end(ids, first + (size or len(ids)))]
+        parts = zip(outcomes, read_chunk(outcomes[0][0], chunk, variants, clock, total), strict=True)
+        outcomes = [(prefill, earlier + timing) for (_, earlier), (prefill, timing) in parts]
+    return outcomes
+
+
 def read_chunk(
     before: Prefill, ids: Sequence[int], variants: Sequence[Variant], clock: Clock, total: int
 ) -> list[tuple[Prefill, Timing]]:
-    """Read `ids` after `before`, and press the result in each way. `total` is the whole context's length.
+    """One pass of `read`. `total` is the whole context's length.
 
     A layer is pressed after its own attention has run, so the pass is the same for all variants. `before` gives up
     each layer as it is passed, so that two generations of the cache are never held.
@@ -46,7 +61,9 @@ def read_chunk(
         return entries if (pressed := after_layer(variant, layer, before.n_pinned)) is layer else pressed.pack()
 
     def attend(index: int, call: Call) -> Tensor:
-        output, entries = reader.read(index, call, past[index], skip=index >= runner.holding[-1])
+        number = runner.specs[runner.holders[index]].index
+        parts = [segment.layers[number] for segment in before.shared if number in segment.layers]
+        output, entries = reader.read(index, call, past[index], index >= runner.holding[-1], parts)
         earlier, past[index], layer, narrow = past[index] if past[index].bits else None, None, None, None
         entries = entries.windowed(runner.specs[index].window)
         if index in runner.pressed and any(per_layer):
@@ -59,7 +76,9 @@ def read_chunk(
                 continue
             if variant.needs & Needs.CONTEXT and kept is entries:  # all layers wait for the press
                 kept = narrow = runner.stored(index, entries if narrow is None else narrow)
-            done = variant.layerwise and (variant.bits or seen + len(ids) == total)
+            if parts:
+                kept = following(parts[0], runner.stored(index, kept))  # type: ignore[assignment]
+            done = not parts and variant.layerwise and (variant.bits or seen + len(ids) == total)
             result.append(timed(timing, _stored, runner, index, kept, variant, earlier) if done else kept)
         before.progress("prefill", seen + len(ids) * (index + 1) // len(past), total)
         return output
@@ -81,18 +100,6 @@ def read_chunk(
         prefill.memo.clock, prefill.memo.shared = clock, sum(Needs.CONTEXT in one.needs for one in variants) > 1
         outcomes.append((timed(timing, after_prefill, variant, prefill), timing))
     return outcomes
-
-
-def read_in_chunks(
-    before: Prefill, ids: Sequence[int], variant: Variant, size: int, clock: Clock
-) -> tuple[Prefill, Timing]:
-    """Press after each chunk, so that the whole context is never held. Later chunks see only what was kept."""
-    prefill, timing, total = before, Timing(), len(before.token_ids) + len(ids)
-    while (first := len(prefill.token_ids) - len(before.token_ids)) < len(ids):
-        chunk = ids[first : chunk_end(ids, first + size)]
-        [(prefill, part)] = read_chunk(prefill, chunk, [variant], clock, total)
-        timing = Timing(*map(sum, zip(astuple(timing), astuple(part), strict=True)))
-    return prefill, timing
 
 
 def read_again(before: Prefill, count: int, variant: Variant, earlier: CompressedContext | None = None) -> Prefill:

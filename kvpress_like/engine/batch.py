@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..backends.base import Backend
 from ..backends.tails import Span, Tails
-from ..compress.contexts import entries_of, holding
+from ..compress.contexts import Tail, entries_of, holding, segments_of
 from ..compress.pressing import after_step, backend_for
 from ..kv.context import CompressedContext
 from ..kv.entries import Entries
@@ -125,9 +125,9 @@ class Batch:
         yield from self._with_tails([one for one in inputs if one.waking is None])
         yield from self._waking([(one, one.waking) for one in inputs if one.waking is not None])
 
-    def entries(self, row: Hashable, context: CompressedContext, n_tail: int) -> Iterator[Entries]:
-        """The context's layers, with the first tokens of the row's tail."""
-        return entries_of(self.runner, context, self.tails.entries(row, n_tail) if n_tail else ())
+    def tail(self, row: Hashable, n_tail: int) -> Tail:
+        """The entries of the first tokens of a row's tail."""
+        return self.tails.entries(row, n_tail) if n_tail else ()
 
     def nbytes(self, row: Hashable, context: CompressedContext, n_tail: int) -> int:
         """What the row holds, its context included."""
@@ -143,7 +143,7 @@ class Batch:
         by_context: dict[CompressedContext, list[StepInput]] = {}
         for one in inputs:
             by_context.setdefault(one.context, []).append(one)
-        layers = {context: self.runner.entries_in(context.layers) for context in by_context}
+        segments = {context: segments_of(self.runner, context) for context in by_context}
         piece = SLICE_TOKENS if may_pause() and self.runner.device.type == "cpu" else ROW_TOKENS
         for first in range(0, max((len(one.tokens) for one in inputs), default=0), piece):
             if first:
@@ -155,7 +155,7 @@ class Batch:
                     yield owners, self.backend.step(spans)
                     spans, owners, size = [], [], len(tokens)
                 n_logits = max(0, min(len(tokens), one.n_logits - (len(one.tokens) - first - len(tokens))))
-                place = layers[one.context], *self.tails.places[one.row], one.start + first
+                place = segments[one.context], *self.tails.places[one.row], one.start + first
                 state = dict(one.new_state) if first else one.state_at(one.start), one.new_state
                 spans.append(Span(*place, tokens, one.positions[first], n_logits, self._rope_length(one), *state))
                 owners += [one] * n_logits
@@ -177,7 +177,8 @@ class Batch:
             place = context.end + kept, positions[first], self._rope_length(one)
             runner = backend_for(self.backend, context.decode_press).runner
             reader = Reader(runner, self.backend, *place, one.seed, slice(first, len(ids)))
-            rows.append((context.decode_press, waking, reader, list(self.entries(one.row, context, kept))))
+            layers = list(entries_of(self.runner, context, self.tail(one.row, kept)))
+            rows.append((context.decode_press, waking, reader, layers))
 
         def attend(index: int, call: Call) -> Tensor:
             return torch.cat([self._press(index, call, *row) for row in rows], 2)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..compress.ceiling import Ceiling
-from ..compress.contexts import holding, n_shared
+from ..compress.contexts import entries_of, holding, n_shared
 from ..compress.growth import Growth
 from ..compress.pressing import may_sleep, n_queries
 from ..kv.context import CompressedContext
@@ -99,10 +99,10 @@ class SequenceCache:
 
     def grown(self, batch: Batch) -> CompressedContext:
         """The context and the tail as one context, with nothing evicted."""
-        batch = batch.of(self.context)
-        ids, layers = self.ids[: self.n_tail], batch.entries(self, self.context, self.n_tail)
-        state = self._state or self.context.state
-        return holding(batch.runner, self.context, (*self.context.token_ids, *ids), layers, state=state)
+        context, batch = self.context, batch.of(self.context)
+        ids, shared = (*context.token_ids, *self.ids[: self.n_tail]), context.layers.segments
+        layers = entries_of(batch.runner, context, batch.tail(self, self.n_tail), added=True)
+        return holding(batch.runner, context, ids, layers, shared=shared, state=self._state or context.state)
 
     def finish(self, batch: Batch, origin: CompressedContext, ids: Sequence[int]) -> CompressedContext:
         """`origin` followed by these ids. What the row has read serves as far as it agrees with them."""
@@ -155,7 +155,7 @@ class SequenceCache:
         if press is None:
             return None
         added, calls = self.n_tail + len(tokens), (*self._calls, len(tokens))
-        lengths = (sum(entries.lengths) / len(entries.lengths) + added for entries in context.layers.values())
+        lengths = (context.layers.mean_length([number]) + added for number in context.layers)
         steps = (Step(length, context.end + added, tokens, len(calls)) for length in lengths)
         if may_sleep(press) and not any(map(ours(press).wakes, steps, self._states)):
             return None

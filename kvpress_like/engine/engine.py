@@ -14,7 +14,7 @@ from torch import Tensor
 from ..backends import choose_backend
 from ..backends.cpu import release_freed_memory
 from ..compress.compressor import Compressor
-from ..compress.contexts import can_cut, cut, held_by
+from ..compress.contexts import can_cut, cut, growing, held_by
 from ..compress.growth import OUTLAST, Growth, check_unseen_images, for_presses
 from ..compress.joining import join
 from ..compress.options import PrefillOptions, Timing, Variant
@@ -22,6 +22,8 @@ from ..compress.pressing import backend_for, check_grid
 from ..inputs.prompts import ContextPrompt, Prompts
 from ..inputs.turn_end import turn_ends
 from ..kv.context import CompressedContext
+from ..kv.quantized import StoredEntries
+from ..kv.segments import Layers
 from ..model.identity.fingerprint import identify
 from ..model.identity.signature import signature
 from ..model.layers.mixers import adopt_state
@@ -277,25 +279,32 @@ class Engine:
 
     def _placed(self, context: CompressedContext, runner: Runner) -> CompressedContext:
         foreign = f"{context.source or 'this context'} was made by another model ({context.model.name})"
-        layers, full_lengths = {}, []
-        if context.layers.keys() - {spec.index for spec in runner.specs}:
+        held, order = context.layers, {spec.index: i for i, spec in enumerate(runner.specs)}
+        if held.keys() - order.keys():
             raise ValueError(f"{foreign}: its layers differ")
         image = getattr(self.model.config, "image_token_id", None)  # which may lie beyond it
         if not all(0 <= token < runner.config.vocab_size for token in {*context.token_ids} - {image}):
             raise ValueError(f"{foreign}: it has a token outside the vocabulary of {runner.config.vocab_size}")
-        lengths = dict(zip(context.layers, context.full_lengths, strict=True))
-        for i, spec in enumerate(runner.specs):
-            if spec.index not in lengths and i not in runner.holding:
-                continue
-            number = spec.index if spec.index in lengths or spec.source is None else spec.source
-            if number not in lengths or (entries := runner.adopted(i, context.layers[number])) is None:
+
+        def placed(number: int, stored: StoredEntries | None) -> StoredEntries:
+            if stored is None or (entries := runner.adopted(order[number], stored)) is None:
                 raise ValueError(f"{foreign}: its heads differ")
-            layers[spec.index] = entries
-            full_lengths.append(lengths[number])
+            return entries
+
+        specs = [spec for i, spec in enumerate(runner.specs) if spec.index in held or i in runner.holding]
+        sources = {s.index: s.index if s.index in held or s.source is None else s.source for s in specs}
+        if held.segments and all(spec.index in held and spec.fits(held.first[spec.index]) for spec in specs):
+            layers = held.map(placed)
+        else:
+            whole = {number: placed(number, held.get(source)) for number, source in sources.items()}
+            # Other tensors than a file's may be a caller's, which no later context must count on.
+            layers = Layers.of(whole, growing(runner) if context.source else ())
         if (state := adopt_state(context.state, runner.mixers)) is None:
             raise ValueError(f"{foreign}: its state differs")
         if context.decode_press is not None:
             context.decode_press.post_init_from_model(self.model)
+        lengths = dict(zip(held, context.full_lengths, strict=True))
+        full_lengths = [lengths[source] for source in sources.values()]
         return replace(context, layers=layers, full_lengths=full_lengths, state=state, model=self.identity)
 
     def row(
@@ -347,8 +356,8 @@ class Engine:
 
 
 def _check_finite(context: CompressedContext) -> None:
-    """An overflow in one layer spoils all the later ones, so the last tells."""
-    for stored in list(context.layers.values())[-1:]:
-        entries = stored.decoded()
+    """An overflow in one layer spoils all the later ones, and the later tokens. So the last part of the last tells."""
+    for number in list(context.layers)[-1:]:
+        entries = context.layers.parts(number)[-1].decoded()
         if not (entries.keys.isfinite().all() and entries.values.isfinite().all()):
             raise not_finite("keys and values")

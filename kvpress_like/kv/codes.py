@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -76,6 +76,25 @@ class Codes:
             head[:1] = first
         return entries.to(self.dtype)
 
+    def holding(self, levels: Tensor, scales: Tensor, lengths: Sequence[int], exact: Sequence[bool] = ()) -> Codes:
+        """Other entries that are rounded about these means. The heads that are `exact` begin as these do."""
+        codes = Codes(
+            self.bits, levels if self.bits == HALF else _pack(levels, self.bits), scales, self.anchors.clone()
+        )
+        for head, (start, end) in enumerate(pairwise(accumulate(lengths, initial=0))):
+            if start < end and not (exact and exact[head]):
+                codes.anchors[head, 1] = codes.anchors[head, 0] + codes.centred(start, start + 1)[0]
+        return codes
+
+    def followed(self, entries: Tensor, lengths: Sequence[int]) -> Codes:
+        """Round later entries [E, d] so that they can be put behind these without being rounded again."""
+        scales = entries.new_ones(len(entries), dtype=torch.bfloat16)
+        if self.bits == HALF:
+            return self.holding(entries.to(half_of(entries.dtype), copy=True), scales, lengths)
+        levels, index = torch.empty_like(entries, dtype=torch.int8), torch.arange(len(entries), device=entries.device)
+        _fill(levels, scales, index, entries, lengths, self.anchors, self.bits)
+        return self.holding(levels, scales, lengths)
+
     def fits(self, lengths: Sequence[int]) -> bool:
         """Whether its tensors are those of heads of these lengths. The kernels read them without checks."""
         parts = self.data, self.scales, self.anchors
@@ -114,7 +133,6 @@ def encode(entries: Tensor, lengths: Sequence[int], bits: int, earlier: Earlier 
     if bits == HALF:
         return Codes(bits, entries.to(half_of(entries.dtype), copy=True), scales, anchors)
     levels = entries.new_zeros(entries.shape, dtype=torch.int8)
-    owners = head_numbers(lengths, entries.device)
     fresh = torch.arange(len(entries), device=entries.device)
     if earlier is not None and earlier.codes.bits == bits:
         old, index = earlier.codes, earlier.index
@@ -126,10 +144,18 @@ def encode(entries: Tensor, lengths: Sequence[int], bits: int, earlier: Earlier 
             own &= before <= STALE * now
             anchor[0] = mean.where(own.any(), anchor[0])
         levels, scales, fresh = old.levels(0, len(old))[index], old.scales[index], fresh[~same]
-    for block in fresh.split(BLOCK):
+    _fill(levels, scales, fresh, entries, lengths, anchors, bits)
+    return Codes(bits, _pack(levels, bits), scales, anchors)
+
+
+def _fill(
+    levels: Tensor, scales: Tensor, index: Tensor, entries: Tensor, lengths: Sequence[int], anchors: Tensor, bits: int
+) -> None:
+    """Round the entries at `index` into `levels` and `scales`."""
+    owners = head_numbers(lengths, entries.device)
+    for block in index.split(BLOCK):
         centred = entries[block].float() - anchors[owners[block], 0].float()
         levels[block], scales[block] = _round(centred @ rotation(entries.shape[1], bits, entries.device), bits)
-    return Codes(bits, _pack(levels, bits), scales, anchors)
 
 
 def row_bytes(size: int, bits: int) -> int:

@@ -14,8 +14,8 @@ from torch import Tensor
 from . import file
 from .bits import Bits
 from .identity import ModelIdentity
-from .quantized import StoredEntries
 from .recipe import Recipe
+from .segments import Layers
 from .state import State, state_bytes
 
 
@@ -25,7 +25,7 @@ class CompressedContext:
 
     token_ids: tuple[int, ...]
     """The whole context, evicted or not, the chat template's opening included."""
-    layers: Mapping[int, StoredEntries]
+    layers: Layers
     """By the model's layer number, in the order the layers run. A layer that shares another's keys is left out."""
     full_lengths: Sequence[int]
     """For each layer, the entries that a head would hold with no press."""
@@ -57,6 +57,10 @@ class CompressedContext:
     can_save: ClassVar[bool] = True
     """Whether `layers` holds all of it."""
 
+    def __post_init__(self) -> None:
+        if not isinstance(vars(self)["layers"], Layers):
+            vars(self)["layers"] = Layers(self.layers)
+
     @property
     def step_press(self) -> Any:
         """The press that the engine has to call after decode steps."""
@@ -75,17 +79,20 @@ class CompressedContext:
     @property
     def n_entries(self) -> int:
         """The entries that were kept, over all layers and heads."""
-        return sum(len(entries.keys) for entries in self.layers.values())
+        return sum(len(part.keys) for number in self.layers for part in self.layers.parts(number))
 
     @cached_property
     def nbytes(self) -> int:
-        """The bytes of all the tensors it holds: keys and values, their positions and biases, and a hybrid's state."""
-        return sum(entries.nbytes for entries in self.layers.values()) + state_bytes(self.state)
+        """The bytes of all the tensors it holds: keys and values, their positions and biases, and a hybrid's state.
+
+        Segments that it shares with other contexts count in full.
+        """
+        return self.layers.own_bytes + sum(one.nbytes for one in self.layers.segments) + state_bytes(self.state)
 
     @property
     def bits(self) -> Bits | None:
         """The widths of its keys and values, or None if they are in the model's dtype."""
-        return next((entries.bits for entries in self.layers.values()), None)
+        return next((entries.bits for entries in self.layers.first.values()), None)
 
     def kept_positions(self, layer: int) -> list[Tensor]:
         """For each KV head of the model's layer, the original positions that it holds, in order."""
@@ -94,13 +101,13 @@ class CompressedContext:
         number = number if number in self.layers else sources.get(number, number)
         if number not in self.layers:
             raise IndexError(f"layer {layer} holds no entries; the attention layers are {[*self.layers, *sources]}")
-        entries = self.layers[number]
-        return list(entries.original_positions().long().cpu().split(entries.lengths))
+        parts = (part.original_positions().long().cpu().split(part.lengths) for part in self.layers.parts(number))
+        return [torch.cat(head) for head in zip(*parts, strict=True)]
 
     @property
     def compression(self) -> dict[str, Any]:
         """The `compression` of a result."""
-        full = [(n * len(e.lengths), e) for n, e in zip(self.full_lengths, self.layers.values(), strict=True)]
+        full = [(n * len(e.lengths), e) for n, e in zip(self.full_lengths, self.layers.first.values(), strict=True)]
         full_bytes = sum(n * (e.keys.shape[1] + e.values.shape[1]) * e.keys.dtype.itemsize for n, e in full)
         if self.latent_size is not None:
             full_bytes = sum(n // len(e.lengths) * self.latent_size * e.keys.dtype.itemsize for n, e in full)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from numbers import Integral
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -94,6 +94,13 @@ class Layout(Generic[Stored]):
 
         return {one.name: copied(getattr(self, one.name)) for one in fields(self)}
 
+    def blank(self) -> Entries:
+        """No entries, with the bookkeeping of these: the start of the segment that follows them."""
+        keys, values = (torch.empty(0, s.shape[1], dtype=s.dtype, device=s.device) for s in (self.keys, self.values))
+        positions = None if self.positions is None else self.positions[:0].int()
+        bias, marks = None if self.bias is None else self.bias[:0].float(), {n: m[:0] for n, m in self.marks.items()}
+        return Entries(keys, values, (0,) * len(self.lengths), self.next_position, positions, bias, marks)
+
     def ages(self) -> Tensor | None:
         """For a sliding window: how many positions each entry stands before the next token, [E].
 
@@ -131,16 +138,19 @@ class Entries(Layout[Tensor]):
             heads = zip(*(one.split(part.lengths) for part, one in zip(parts, full, strict=True)), strict=True)
             return torch.cat([piece for head in heads for piece in head])
 
-        positions = [part.original_positions() for part in parts]
-        marks = [{PLACE: places, **part.marks} for part, places in zip(parts, positions, strict=True)]
+        names = sorted({name for part in parts for name in part.marks})
+        adjoin = all(a.next_position == b.next_position - b.width for a, b in pairwise(parts))
+        unbroken = adjoin and PLACE not in names and all(part.positions is None for part in parts)
+        positions = [None if unbroken else part.original_positions() for part in parts]
+        marks = [{PLACE: own, **part.marks} for part, own in zip(parts, positions, strict=True)]
         return cls(
             join([part.keys for part in parts]),
             join([part.values for part in parts]),
             tuple(map(sum, zip(*(part.lengths for part in parts), strict=True))),
             parts[-1].next_position,
-            join(positions),
+            None if unbroken else join(positions),
             join([part.bias for part in parts]) if any(part.bias is not None for part in parts) else None,
-            {name: join([one.get(name) for one in marks]) for name in sorted({n for p in parts for n in p.marks})},
+            {name: join([one.get(name) for one in marks]) for name in names},
         )
 
     @cached_property
@@ -235,10 +245,16 @@ class Entries(Layout[Tensor]):
         entries = self if keep_marks or not self.marks else replace(self, marks={})
         if PLACE in self.marks and not torch.equal(places := self.marks[PLACE], entries.with_places().marks[PLACE]):
             entries = replace(entries, marks={PLACE: places})
-        if self.positions is not None and self.even and self.lengths[0] == self.next_position:
-            whole = replace(entries, positions=None)
-            return whole if torch.equal(whole.original_positions(), self.positions) else entries
+        if self.lengths[0] == self.next_position:
+            return entries.unnumbered()
         return entries
+
+    def unnumbered(self) -> Entries:
+        """Without the positions, if they are the unbroken run that None stands for."""
+        if self.positions is None or not self.even:
+            return self
+        whole = replace(self, positions=None)
+        return whole if torch.equal(whole.original_positions(), self.positions) else self
 
     def windowed(self, window: int | None) -> Entries:
         """Just what the next token can see through a sliding window, if there is one."""

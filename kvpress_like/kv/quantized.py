@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +12,7 @@ from .codes import Codes, Earlier, encode, head_numbers
 from .entries import PLACE, Entries, Layout
 
 SHORT = 2**15  # positions below this are stored in two bytes
+SCALES = ("key scales", "value scales")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,55 @@ def quantize(stored: StoredEntries, bits: Bits | None, earlier: StoredEntries | 
         encode(part, entries.lengths, width, side)
         for part, width, side in zip((entries.keys, entries.values), bits, sides, strict=True)
     )
+    return _coded(entries, keys, values)
+
+
+def following(first: StoredEntries, stored: StoredEntries) -> StoredEntries:
+    """A later segment in the form of the first. Its codes have the same means, so that merging them loses nothing."""
+    if not isinstance(stored, Entries):
+        return stored
+    entries = stored.unnumbered() if first.positions is None else stored
+    if isinstance(first, Entries):
+        return entries
+    keys, values = first.keys.followed(entries.keys, entries.lengths), first.values
+    return _coded(entries, keys, values.followed(entries.values, entries.lengths))
+
+
+def concatenated(parts: Sequence[StoredEntries]) -> StoredEntries:
+    """One layer's parts of consecutive segments, as one."""
+    if len(parts) == 1:
+        return parts[0]
+    return _packed(Entries.joined(list(map(_unpacked, parts))), parts[0], exact=True)
+
+
+def sliced(stored: StoredEntries, start: int, stop: int) -> StoredEntries:
+    """The entries whose original positions are in this range, with the codes that they have."""
+    entries = replace(_unpacked(stored).between(start, stop), next_position=stop)
+    return _packed(entries.unnumbered() if stored.positions is None else entries, stored, exact=not start)
+
+
+def _unpacked(stored: StoredEntries) -> Entries:
+    """With levels for keys and values, and the scales as marks, so that codes can be moved as any entries are."""
+    if isinstance(stored, Entries):
+        return stored
+    sides = stored.keys, stored.values
+    keys, values = (side.levels(0, len(side)) for side in sides)
+    marks = {**stored.marks, **{name: side.scales for name, side in zip(SCALES, sides, strict=True)}}
+    return Entries(keys, values, stored.lengths, stored.next_position, stored.positions, stored.bias, marks)
+
+
+def _packed(entries: Entries, like: StoredEntries, exact: bool) -> StoredEntries:
+    if isinstance(like, Entries):
+        return entries
+    marks, kept = dict(entries.marks), [exact and length > 0 for length in like.lengths]
+    keys, values = (
+        side.holding(levels, marks.pop(name), entries.lengths, kept)
+        for side, levels, name in zip((like.keys, like.values), (entries.keys, entries.values), SCALES, strict=True)
+    )
+    return _coded(replace(entries, marks=marks), keys, values)
+
+
+def _coded(entries: Entries, keys: Codes, values: Codes) -> QuantizedEntries:
     positions, bias, largest = entries.positions, entries.bias, torch.finfo(torch.float16).max
     if positions is not None and not (positions >= SHORT).any():
         positions = positions.short()

@@ -12,6 +12,7 @@ from typing import Any
 from ..compress.contexts import n_shared
 from ..kv.context import CompressedContext
 from ..kv.file import count_tokens
+from ..kv.segments import Layers
 from .errors import ApiError, logger, refused
 from .folder import PREFIX_NAME, version
 from .memory import Need
@@ -186,7 +187,7 @@ class NamedContexts:
 
 
 def _outline(context: CompressedContext) -> CompressedContext:
-    blank = CompressedContext(context.token_ids, {}, (), context.next_position, context.model, context.closing)
+    blank = CompressedContext(context.token_ids, Layers({}), (), context.next_position, context.model, context.closing)
     return replace(blank, enable_thinking=context.enable_thinking, template=context.template)
 
 

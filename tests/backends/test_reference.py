@@ -55,6 +55,7 @@ def formula(queries, entries, keys, values, params):
 def test_a_step_of_mixed_rows(params, dv, biased):
     torch.manual_seed(0)
     contexts = [[random_entries(lengths, dv, biased)] for lengths in [(7, 0, 12), (5, 5, 5), (0, 0, 0)]]
+    segments = [[layers] for layers in contexts]
     spec = SimpleNamespace(n_heads=H, key_size=D, value_size=dv, dtype=torch.float32, device="cpu", source=None)
     tails, owners = Tails([spec]), [0, 0, 0, 1, 2]
     held = {row: (torch.empty(H, 0, D), torch.empty(H, 0, dv)) for row in range(5)}
@@ -62,7 +63,7 @@ def test_a_step_of_mixed_rows(params, dv, biased):
     for sizes in [{0: 3, 1: 60, 3: 1, 4: 2}, {0: 1, 1: 6, 2: 70, 3: 1, 4: 1}, {1: 1, 2: 2, 4: 1}, {4: 3}]:
         tails.reserve({row: held[row][0].shape[1] + n for row, n in sizes.items()})
         spans = [
-            Span(contexts[owners[row]], *tails.places[row], start, [0] * n, 50 + start, n)
+            Span(segments[owners[row]], *tails.places[row], start, [0] * n, 50 + start, n)
             for row, n in sizes.items()
             for start in [held[row][0].shape[1]]
         ]

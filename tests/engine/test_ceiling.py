@@ -63,7 +63,7 @@ def test_rows_share_their_context_until_they_fold_and_use_the_ordinary_step(pipe
     full = pipe.compress(TEXT)
     result = pipe(full, questions=["Who?", "Why?"], press=kv.SnapKVPress(), max_cache_bytes=CEILING, **LONG)
     assert len(seen) == 70
-    assert [len({id(span.layers) for span in spans}) for spans in (seen[0], seen[-1])] == [1, 2]
+    assert [len({id(span.segments) for span in spans}) for spans in (seen[0], seen[-1])] == [1, 2]
     assert result["compression"]["cache_bytes"] < CEILING < full.nbytes
 
 

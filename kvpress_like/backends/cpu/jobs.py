@@ -19,8 +19,8 @@ CAUSAL = _record("claimed queries keys values out heads group count length key_s
 like them, and starts as zeros. Keys [heads, panels, key_size, PANEL] have their entries cut into panels, and values
 [heads, panels, length, PANEL] their channels. All are float32."""
 
-BLOCK = _record("table first count")
-"""Tokens that share a context, and its `SourceTable`."""
+BLOCK = _record("tables n_tables first count")
+"""Tokens that share a context, and the addresses of its segments' `SourceTable`s."""
 TOKEN = _record("table slot capacity depth position")
 """Where a token's entry goes: its pool's `SourceTable`, and the place in its tail. `position` is for chunks."""
 ATTENTION = _record(

@@ -217,7 +217,7 @@ def code_dots(entries, bits, n, size, queries, columns, scores, job):
 
 @jitted
 def absorb_codes(work, table, at, start, stop, length, first, count, head, split, job):
-    """`absorb` for the quantized head that starts at entry `at`, into a softmax that is still empty.
+    """`absorb` for the quantized head that starts at entry `at`.
 
     The queries are rotated in place of the keys, and the outputs are rotated back in place of the values.
     """
@@ -226,6 +226,12 @@ def absorb_codes(work, table, at, start, stop, length, first, count, head, split
     value_mean = after(stored(table[ANCHORS + 1], job), 2 * head * value_size)
     queries, absorbed, outputs, sums, rotated = running(work, first, head, split)
     for_values, of_mean = after(rotated, n_queries * key_size), after(rotated, n_queries * work.query_size)
+    if sums[1] > 0:  # what earlier segments have left is rotated too
+        for c in range(n_queries):
+            for k in range(value_size):
+                rotated[c * value_size + k] = outputs[c * value_size + k] - sums[2 * c + 1] * widen(value_mean[k])
+                outputs[c * value_size + k] = ZERO
+        dots(floats(table[ROTATION + 1]), value_size, value_size, value_size, rotated, n_queries, outputs, value_size)
     for k in range(n_queries * (work.query_size + 1)):
         rotated[k] = ZERO
     dots(floats(table[ROTATION]), key_size, key_size, key_size, queries, n_queries, rotated, key_size)
@@ -294,13 +300,16 @@ def attend_parts(begin, end, job):
         if part >= work.n_blocks * heads * splits:
             break
         block, head, split = blocks[part // (heads * splits)], part // splits % heads, part % splits
-        # The context comes first, as the token before the block's own.
-        for t in range(block.first - 1, block.first + block.count):
+        # The context's segments come first, as the tokens before the block's own.
+        for t in range(block.first - block.n_tables, block.first + block.count):
             if t < block.first:
-                table = after(integers(block.table), work.table_row)
+                segment = t - block.first + block.n_tables
+                table = after(integers(integers(block.tables)[segment]), work.table_row)
                 at, length = table[OFFSETS + head], table[OFFSETS + head + 1] - table[OFFSETS + head]
-                share = -(-length // (splits * TILE)) * TILE
-                start, stop, first, count = split * share, min(length, (split + 1) * share), block.first, block.count
+                # Short segments stay in one piece, and go to different splits.
+                share = max(-(-length // (splits * TILE)) * TILE, 2 * ENTRIES if segment else 0)
+                start, first, count = (split + segment) % splits * share, block.first, block.count
+                stop = min(length, start + share)
             elif t % splits == split:
                 table = after(integers(tokens[t].table), work.table_row)
                 at, length = (tokens[t].slot * heads + head) * tokens[t].capacity, 0

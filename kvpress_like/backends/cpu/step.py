@@ -89,5 +89,5 @@ class CpuBackend(Backend):
     def _trial(self, forward: Any) -> Tensor:
         tails, vocabulary = Tails(self.runner.specs), self.runner.config.vocab_size
         tails.reserve({0: 3})
-        span = Span(self.runner.empty(), *tails.places[0], 0, [vocabulary // n for n in (2, 3, 5)], 7, 3)
+        span = Span([self.runner.empty()], *tails.places[0], 0, [vocabulary // n for n in (2, 3, 5)], 7, 3)
         return forward(CpuAttention(self.kernels, self.sources, [span]))

@@ -14,7 +14,7 @@ from .codes import decoded, pointer_at, rotated_queries, store_rotated_back
 from .plan import Tile, Token
 
 TABLE, FIRST, COUNT, PROGRAM, SPLITS, PARTS, LENGTH, SLOT, CAPACITY = map(tl.constexpr, range(len(Tile._fields)))
-CONTEXT, TAIL, DEPTH, POSITION = map(tl.constexpr, range(len(Token._fields)))
+CONTEXT, TAIL, DEPTH, POSITION, N_SEGMENTS = map(tl.constexpr, range(len(Token._fields)))
 KEYS, VALUES, BIAS, AGES, OFFSETS = (
     tl.constexpr(SourceTable._fields.index(n)) for n in ("keys", "values", "bias", "ages", "offsets")
 )
@@ -35,7 +35,7 @@ def _states(address, like):
 
 @triton.jit
 def _offset(table, length, head):
-    """Where a head starts among a source's entries. A context has `length` 0, and a pool's table has offsets 0."""
+    """Where a head starts among a source's entries. A segment has `length` 0, and a pool's table has offsets 0."""
     return (tl.load(table + OFFSETS + head) + head * length).to(tl.int32)
 
 
@@ -268,8 +268,10 @@ def merge_shares(
             scores = _capped(scores * scaling, SOFTCAP)
             top, total, output = _absorb(top, total, output, tl.where(seen, scores, HIDDEN), v.to(tl.float32))
 
-        for source in tl.static_range(2):
-            tile = tiles + tl.load(record + CONTEXT + source) * TILE_SIZE
+        n_segments = tl.load(record + N_SEGMENTS).to(tl.int32)
+        for source in range(n_segments + 1):
+            number = tl.where(source < n_segments, tl.load(record + CONTEXT) + source, tl.load(record + TAIL))
+            tile = tiles + number * TILE_SIZE
             table, length = _table(tile, table_row), tl.load(tile + LENGTH)
             share = _share(tile, table, length, H)
             start, stop = _offset(table, length, head), _offset(table, length, head + 1)

@@ -159,7 +159,10 @@ def check(specs: Sequence[LayerSpec], bits: Bits | None = None) -> None:
     exact = [random_entries(s, [400 - 197 * h % 383 for h in range(s.n_heads)], True, draw) for s in planner.specs]
     layers, tails = [quantize(entries, bits) for entries in exact], Tails(planner.specs)
     tails.reserve({0: 8, 1: 8})
-    span = Span(layers, *tails.places[1], 0, [0] * 3, layers[0].next_position, 1)
+    later = [
+        None if s.window else quantize(random_entries(s, [5] * s.n_heads, False, draw), bits) for s in planner.specs
+    ]
+    span = Span([layers, later], *tails.places[1], 0, [0] * 3, layers[0].next_position, 1)
     steps = [(span, planner.tile_tokens[0] + 3), (replace(span, start=3, tokens=[0], position=span.position + 3), 1)]
     for step, tokens in steps:
         error = error_against_reference(planner, [step], planner.shape(tokens, 1, [step]), draw)

@@ -1,6 +1,6 @@
 """One model call as one int64 tensor: its tokens, and how its attention is shared out among the kernel's programs.
 
-A source is a context or one row's tail. A tile is a source and a run of tokens that attend to it.
+A source is a segment of a context, or one row's tail. A tile is a source and a run of tokens that attend to it.
 """
 
 from array import array
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...kv.bits import Bits
+from ...kv.segments import MOST_SEGMENTS
 from ...model.layers.probe import LayerSpec
 from ..base import end_to_end
 from ..sources import Sources
@@ -36,19 +37,20 @@ class Tile(NamedTuple):
     parts: int
     """Where its partial outputs start. Each token has splits + H of them."""
     length: int = 0
-    """The tail's length before this call. Like the next two, 0 for a context."""
+    """The tail's length before this call. Like the next two, 0 for a segment."""
     slot: int = 0
     capacity: int = 0
 
 
 class Token(NamedTuple):
     context: int
-    """Its tile on its context."""
+    """Its tile on its context's first segment. Those on the others follow."""
     tail: int
     """Its tile on its tail, or -1 for padding."""
     depth: int
     """Its place in its tail."""
     position: int
+    n_segments: int
 
 
 class Sections(NamedTuple):
@@ -75,15 +77,17 @@ class CallShape:
     heads: int
     widths: frozenset[Bits] = frozenset()
     """Those of its quantized contexts. Each takes a launch of its own."""
+    segments: int = 1
+    """The most that a context may have."""
 
     @property
     def parts(self) -> int:
-        return self.programs * self.tile_tokens + 2 * self.tokens * (self.heads + 1)
+        return self.programs * self.tile_tokens + (1 + self.segments) * self.tokens * (self.heads + 1)
 
     @cached_property
     def sizes(self) -> list[int]:
         """Of the sections. They are even, since Triton compiles anew for an address that is aligned otherwise."""
-        tiles = 2 * self.tokens
+        tiles = (1 + self.segments) * self.tokens
         sizes = [self.tokens, self.tokens, self.wanted, self.programs + tiles, self.tokens * len(Token._fields)]
         return [size + size % 2 for size in (*sizes, tiles * len(Tile._fields))]
 
@@ -105,8 +109,11 @@ class Planner:
 
     def shape(self, tokens: int, wanted: int, spans: Sequence[Span] = ()) -> CallShape:
         narrow, wide = self.tile_tokens
-        widths = frozenset(bits for span in spans if (bits := span.layers[0].bits))
-        return CallShape(tokens, wanted, narrow if tokens <= narrow else wide, self.programs, self.heads, widths)
+        widths = frozenset(bits for span in spans if (first := span.segments[0][0]) and (bits := first.bits))
+        most = max((len(span.segments) for span in spans), default=1)
+        segments = most if most == 1 else max(most, MOST_SEGMENTS)  # so that a chat needs few graphs
+        tile_tokens = narrow if tokens <= narrow else wide
+        return CallShape(tokens, wanted, tile_tokens, self.programs, self.heads, widths, segments)
 
     def plan(self, spans: Sequence[Span], shape: CallShape) -> Tensor:
         """On the host. It is valid for as long as the spans are held and their pools do not grow."""
@@ -116,21 +123,25 @@ class Planner:
         step, overhead = shape.tile_tokens, self.heads * HEAD_COST
         pools = {pool: self.sources.pool(pool).table.data_ptr() for pool in {span.pool for span in spans}}
 
-        def add_runs(table: int, count: int, cost: int, *tail: int) -> int:
-            runs.extend((table, done + at, min(step, count - at), cost, tail) for at in range(0, count, step))
-            return len(runs) - -(-count // step)
+        def add_runs(costs: Sequence[tuple[int, int]], count: int, *tail: int) -> int:
+            """For each run of tokens, a tile on each of these tables. Gives the number of the first."""
+            first = len(runs)
+            for at in range(0, count, step):
+                runs.extend((table, done + at, min(step, count - at), cost, tail) for table, cost in costs)
+            return first
 
-        for _, group in groupby(spans, lambda span: id(span.layers)):
+        for _, group in groupby(spans, lambda span: id(span.segments)):
             rows, begin = list(group), done
-            source = self.sources.context(rows[0].layers)
-            shared = add_runs(source.table.data_ptr(), sum(len(row.tokens) for row in rows), source.entries + overhead)
+            costs = [
+                (one.table.data_ptr(), one.entries + overhead) for one in map(self.sources.segment, rows[0].segments)
+            ]
+            shared = add_runs(costs, sum(len(row.tokens) for row in rows))
             for row in rows:
                 cost = row.start and row.start * self.heads + overhead
-                own = add_runs(pools[row.pool], len(row.tokens), cost, row.start, row.slot, row.pool.capacity)
+                own = add_runs([(pools[row.pool], cost)], len(row.tokens), row.start, row.slot, row.pool.capacity)
                 for i in range(len(row.tokens)):
-                    tokens += Token(
-                        shared + (done - begin + i) // step, own + i // step, row.start + i, row.position + i
-                    )
+                    context = shared + (done - begin + i) // step * len(costs)
+                    tokens += Token(context, own + i // step, row.start + i, row.position + i, len(costs))
                 done += len(row.tokens)
 
         # Rounding down keeps the programs to one wave, of which a few stragglers would double the time.

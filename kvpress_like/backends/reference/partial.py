@@ -96,7 +96,8 @@ def _attend_to_codes(
         attend_to_context(own, piece, params, lambda later=later: depths() + later)  # type: ignore[misc]
         for piece, later in entries.pieces(head, PIECE[own.is_cpu])
     ]
-    return merge(parts).to(queries.dtype), torch.stack([total for _, total in parts]).logsumexp(0)
+    output, total = together(parts)
+    return output.to(queries.dtype), total
 
 
 def attend_in_two(
@@ -131,6 +132,14 @@ def join(parts: Sequence[Part], dim: int) -> Part:
         return parts[0]
     outputs, totals = zip(*parts, strict=True)
     return torch.cat(outputs, dim), torch.cat(totals, dim)
+
+
+def together(parts: Sequence[Part]) -> Part:
+    """Parts of the same queries, as one part over all their keys."""
+    if len(parts) == 1:
+        return parts[0]
+    outputs, totals = map(torch.stack, zip(*parts, strict=True))
+    return (outputs * totals.softmax(0)[..., None]).sum(0).to(outputs.dtype), totals.logsumexp(0)
 
 
 def merge(parts: Sequence[Part], sinks: Tensor | None = None) -> Tensor:

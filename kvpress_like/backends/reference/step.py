@@ -9,7 +9,7 @@ from torch import Tensor
 from ...kv.quantized import StoredEntries
 from ...model.attention import AttentionParams
 from ..tails import Span, TailPool
-from .partial import Part, attend, attend_to_context, hide, join, merge
+from .partial import Part, attend, attend_to_context, hide, join, merge, together
 
 PADDING_LIMIT = 4  # rows attend to their tails together unless padding the queries costs more than this factor
 
@@ -18,13 +18,13 @@ class ReferenceAttention:
     """The `StepAttention` of one model call over `spans`."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
-        self.contexts: list[tuple[Sequence[StoredEntries], int, int]] = []
+        self.contexts: list[tuple[Sequence[Sequence[StoredEntries | None]], int, int]] = []
         starts, at = {}, 0
-        for _, rows in groupby(spans, lambda span: id(span.layers)):
+        for _, rows in groupby(spans, lambda span: id(span.segments)):
             first = at
             for span in rows:
                 starts[span], at = at, at + len(span.tokens)
-            self.contexts.append((span.layers, first, at))
+            self.contexts.append((span.segments, first, at))
         self.depths = torch.tensor([span.start + i for span in spans for i in range(len(span.tokens))])
         self.tails = [
             _Tails(part, starts)
@@ -41,17 +41,29 @@ class ReferenceAttention:
             order = torch.cat([tails.index["token"] for tails in self.tails]).argsort().to(keys.device)
             output, total = (part[:, order] for part in join(own, 1))
         flat = queries.view(1, heads, count * group, -1)
-        shared = join([self._context(layers[layer], flat, a, b, group, params) for layers, a, b in self.contexts], 2)
+        shared = join(
+            [self._context([s[layer] for s in one], flat, a, b, group, params) for one, a, b in self.contexts], 2
+        )
         sinks = None if params.sinks is None else params.sinks.view(heads, 1, group)
         parts = [(output, total), (shared[0].reshape(output.shape), shared[1].reshape(total.shape))]
         return merge(parts, sinks).transpose(1, 2)
 
     def _context(
-        self, entries: StoredEntries, flat: Tensor, first: int, end: int, group: int, params: AttentionParams
+        self,
+        parts: Sequence[StoredEntries | None],
+        flat: Tensor,
+        first: int,
+        end: int,
+        group: int,
+        params: AttentionParams,
     ) -> Part:
         """All the rows of one context in one pass over its entries."""
         queries = flat[:, :, first * group : end * group]
-        return attend_to_context(queries, entries, params, lambda: self.depths[first:end].repeat_interleave(group))
+
+        def depths() -> Tensor:
+            return self.depths[first:end].repeat_interleave(group)
+
+        return together([attend_to_context(queries, part, params, depths) for part in parts if part is not None])
 
 
 class _Tails:

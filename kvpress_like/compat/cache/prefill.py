@@ -15,6 +15,7 @@ from ...internals.pytorch import write_count
 from ...internals.transformers import empty_layer, is_quantized
 from ...kv.context import CompressedContext
 from ...kv.entries import Entries, owned
+from ...kv.segments import Layers
 from ...model.attention import Pass, running
 from ...model.cache import cache_in, fork, nbytes
 from ...model.runner import Runner
@@ -85,6 +86,7 @@ def fill(runner: Runner, context: CompressedContext, cache: Any) -> CompressedCo
             if spec.window is not None:
                 cache.layers[spec.index].cumulative_length = count
     own = {field.name: getattr(context, field.name) for field in fields(context)}
+    own["layers"] = Layers(dict(context.layers))  # in no segment, since the caller may overwrite them
     return SharedContext(**own, shared=[(one.keys, write_count(one.keys)) for one in layers])
 
 
@@ -115,7 +117,7 @@ def compress(compressor: Compressor, prompt: ContextPrompt, variant: Variant, op
     decode_press = _decode_press(press)
     return CacheContext(
         token_ids=tuple(ids),
-        layers=layers,
+        layers=Layers(layers),
         full_lengths=full_lengths,
         next_position=max((kept.rows[0].entries.next_position for kept in notes), default=len(ids)),
         model=compressor.identity,

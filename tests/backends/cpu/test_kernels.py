@@ -16,7 +16,7 @@ from kvpress_like.backends.reference.step import ReferenceAttention
 from kvpress_like.backends.sources import Sources
 from kvpress_like.backends.tails import Span, Tails
 from kvpress_like.kv.entries import PLACE, Entries
-from kvpress_like.kv.quantized import quantize
+from kvpress_like.kv.quantized import following, quantize
 from kvpress_like.model.attention import AttentionParams
 from kvpress_like.model.layers.probe import LayerSpec
 from kvpress_like.model.layers.rope import RopeLayout
@@ -120,9 +120,15 @@ def test_attention_is_the_references(step, threads):
             places = torch.cat([torch.arange(700 - 3 * n, 700, 3) for n in heads])
             entries = replace(entries, marks={PLACE: places.int()})
         entries = quantize(entries.to(CPU, spec.dtype), bits)
-        for tails, layers in ((ours, [entries]), (theirs, [entries])):
+        segments = [[entries]]
+        for length in (3, 0, 300)[: c + 2]:
+            uneven = [length + h for h in range(spec.n_heads)]
+            later = Entries(*(random(sum(uneven), n) for n in (spec.key_size, spec.value_size)), tuple(uneven), 700)
+            later = replace(later, positions=torch.zeros(sum(uneven), dtype=torch.int32))
+            segments.append([None if spec.window else following(entries, later.to(CPU, spec.dtype))])
+        for tails in (ours, theirs):
             spans[tails] += [
-                Span(layers, *tails.places[c, r], start, [0] * n, 700 + start, 1) for r, (start, n) in enumerate(rows)
+                Span(segments, *tails.places[c, r], start, [0] * n, 700 + start, 1) for r, (start, n) in enumerate(rows)
             ]
     count = sum(len(span.tokens) for span in spans[ours])
     inputs = [random(spec.n_heads, spec.group, count, spec.query_size)]
@@ -143,7 +149,7 @@ def test_new_entries_are_rounded_as_pytorch_rounds_and_a_nan_is_not_lost(dtype):
     tails, nothing = Tails([spec]), Entries(keys[0, :0].to(dtype), torch.empty(0, 16, dtype=dtype), (0,), 0)
     tails.reserve({0: 1})
     attention = CpuAttention(
-        kernels_for(dtype), Sources([spec], CPU), [Span([nothing], *tails.places[0], 0, [0], 0, 1)]
+        kernels_for(dtype), Sources([spec], CPU), [Span([[nothing]], *tails.places[0], 0, [0], 0, 1)]
     )
     assert attention(0, torch.ones(1, 1, 1, 4096), keys, torch.ones(1, 1, 16), AttentionParams(1.0)).isnan().all()
     torch.testing.assert_close(tails.places[0][0].keys[0][0, :, :1], keys.to(dtype), atol=0, rtol=0, equal_nan=True)

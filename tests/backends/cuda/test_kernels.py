@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvpress_like.backends.tails import Span, Tails
-from kvpress_like.kv.quantized import quantize
+from kvpress_like.kv.quantized import following, quantize
 
 from .device import DEVICE, spec
 
@@ -17,18 +17,22 @@ from kvpress_like.backends.cuda.plan import Planner, Tile, Token
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
-def error_of(specs, contexts, rows, programs=8, padding=0, biased=False, seed=0, bits=()):
+def error_of(specs, contexts, rows, programs=8, padding=0, biased=False, seed=0, bits=(), later=()):
     """`contexts` holds head lengths, and `rows` (context, tail length, new tokens), rows of a context side by side."""
     draw, tails = torch.Generator().manual_seed(seed), Tails(specs)
     layers = [[launch.random_entries(one, heads[: one.n_heads], biased, draw) for one in specs] for heads in contexts]
     for n, widths in enumerate(bits):
         layers[n] = [quantize(replace(one, keys=one.keys + 3, values=one.values - 1), widths) for one in layers[n]]
+    segments = [[one] for one in layers]
+    for heads in later:  # of the first context
+        parts = [None if one.window else launch.random_entries(one, heads, False, draw) for one in specs]
+        segments[0].append([part and following(first, part) for first, part in zip(layers[0], parts, strict=True)])
     tails.reserve({row: start + count for row, (_, start, count) in enumerate(rows)})
     for pool in tails.pools.values():
         for store in pool.tensors():
             store.copy_(torch.randn(store.shape, generator=draw))
     spans = [
-        Span(layers[context], *tails.places[row], start, [0] * count, layers[context][0].next_position + start, 1)
+        Span(segments[context], *tails.places[row], start, [0] * count, layers[context][0].next_position + start, 1)
         for row, (context, start, count) in enumerate(rows)
     ]
     planner = Planner(specs, programs, DEVICE)
@@ -39,6 +43,12 @@ def error_of(specs, contexts, rows, programs=8, padding=0, biased=False, seed=0,
 CASES = {
     "shares that cross uneven heads": ([spec(3, 1)], [[500, 3, 190]], [(0, 5, 1)], {}),
     "empty heads and an empty context": ([spec(4, 1)], [[0, 200, 0, 0], [0] * 4], [(0, 0, 1), (1, 2, 1)], {}),
+    "segments": (
+        [spec(2, 4), spec(2, 1, window=9)],
+        [[70, 9], [4, 4]],
+        [(0, 2, 5), (0, 0, 1), (1, 0, 1)],
+        {"later": [[20, 0], [1, 1]]},
+    ),
     "a bias": ([spec()], [[70, 130]], [(0, 3, 1)], {"biased": True}),
     "questions sharing a context": ([spec(2, 3)], [[40, 9]], [(0, 0, 4), (0, 7, 1), (0, 1, 2)], {"padding": 1}),
     "tails in several pools": ([spec(2, 1)], [[5, 5], [9, 1]], [(0, 300, 1), (0, 1, 1), (1, 63, 2)], {}),
@@ -113,8 +123,8 @@ def test_any_batch_fits_the_buffers_of_its_shape():
     tails.reserve({0: 1})
     for _ in range(200):
         spans = [
-            Span(layers, *tails.places[0], draw.choice([0, 1, 9000]), [1] * draw.choice([1, 1, 5, 40]), 0, 1)
-            for layers in (list(draw.choice(contexts)) for _ in range(draw.choice([1, 2, 70])))
+            Span(segments, *tails.places[0], draw.choice([0, 1, 9000]), [1] * draw.choice([1, 1, 5, 40]), 0, 1)
+            for segments in (draw.choices(contexts, k=draw.choice([1, 1, 8])) for _ in range(draw.choice([1, 2, 70])))
             for _ in range(draw.choice([1, 1, 9]))
         ]
         count = sum(len(span.tokens) for span in spans)
@@ -133,7 +143,7 @@ def test_sixteen_questions_read_their_context_once_in_one_wave_of_programs():
     layers = [launch.random_entries(specs[0], [2000, 14384] * 4, False, torch.Generator())]
     tails, planner = Tails(specs), Planner(specs, 264, DEVICE)
     tails.reserve(dict.fromkeys(range(16), 41))
-    spans = [Span(layers, *tails.places[row], 40, [0], 0, 1) for row in range(16)]
+    spans = [Span(segments, *tails.places[row], 40, [0], 0, 1) for segments in [[layers]] for row in range(16)]
     _, owners, tiles = unpacked(planner, spans, planner.shape(16, 16))
     assert [tile.n_tokens for tile in tiles if not tile.capacity] == [16]
     assert 240 < len(owners) <= 264
@@ -147,7 +157,7 @@ def test_tables_follow_a_pool_that_moves_and_keep_nothing_alive():
     layers = [replace(entries, keys=torch.randn(9, 17, device=DEVICE)[:, 1:])]
     for row in range(2):
         tails.reserve({row: 4})
-        spans = [Span(layers, *tails.places[0], row, [0], 0, 1)]
+        spans = [Span([layers], *tails.places[0], row, [0], 0, 1)]
         assert launch.error_against_reference(planner, spans, planner.shape(1, 1), draw) < 1e-5
     held = [weakref.ref(one) for one in (layers[0].values, *tails.places[0][0].tensors())]
     del entries, layers, spans, tails
