@@ -132,9 +132,10 @@ class Planner:
 
         for _, group in groupby(spans, lambda span: id(span.segments)):
             rows, begin = list(group), done
-            costs = [
-                (one.table.data_ptr(), one.entries + overhead) for one in map(self.sources.segment, rows[0].segments)
-            ]
+            if len(rows[0].segments) > shape.segments:
+                raise ValueError("a context has more segments than the call's buffers have room for")
+            sources = map(self.sources.segment, rows[0].segments)
+            costs = [(source.table.data_ptr(), source.entries + overhead) for source in sources]
             shared = add_runs(costs, sum(len(row.tokens) for row in rows))
             for row in rows:
                 cost = row.start and row.start * self.heads + overhead

@@ -112,7 +112,8 @@ def test_the_first_use_check_passes_a_right_kernel_and_no_wrong_one(monkeypatch)
 def unpacked(planner, spans, shape):
     sections = shape.sections(planner.plan(spans, shape))
     owners = [owner for owner in sections.owners.tolist() if owner >= 0]
-    tiles = [Tile(*row) for row in sections.tiles.view(-1, len(Tile._fields)).tolist() if row[0]]
+    size = len(Tile._fields)
+    tiles = [Tile(*row) for row in sections.tiles.unfold(0, size, size).tolist() if row[0]]
     return sections, owners, tiles
 
 
@@ -128,7 +129,7 @@ def test_any_batch_fits_the_buffers_of_its_shape():
             for _ in range(draw.choice([1, 1, 9]))
         ]
         count = sum(len(span.tokens) for span in spans)
-        shape = planner.shape(count, len(spans))
+        shape = planner.shape(count, len(spans), spans)
         assert len(planner.plan(spans, shape)) == sum(shape.sizes)
         sections, owners, tiles = unpacked(planner, spans, shape)
         assert owners == [number for number, tile in enumerate(tiles) for _ in range(tile.splits)]
