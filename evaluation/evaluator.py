@@ -310,7 +310,7 @@ class Evaluator:
 def _measured(plan: _Plan, context: CompressedContext, timing: Timing, share: float) -> Record:
     """A context's sizes, and this share of the time that it took."""
     sizes = context.compression
-    fields = {key: sizes[key] for key in SIZE_FIELDS}
+    fields = {key: sizes[key] for key in SIZE_FIELDS} | dict(context.peaks)
     fields["kept_share"] = sizes["kept_entries"] / (sizes["total_entries"] or 1)
     if plan.n_bytes is not None:
         fields |= {"size_bytes": plan.n_bytes, "stored_bits": sizes.get("bits")}

@@ -40,7 +40,7 @@ def test_a_sweep_equals_separate_calls(run, pipe, options):
 def test_each_context_is_prefilled_once_and_scored_once_a_press(run, monkeypatch):
     prefills, scorings = counted(monkeypatch, Runner, "read"), counted(monkeypatch, kv.SnapKVPress, "score_layer")
     batches = counted(monkeypatch, kv.KVPressTextGenerationPipeline, "__call__")
-    summary, _ = run()
+    summary, _ = run(presses=["snapkv(window_size=8)", "knorm"])
     assert len(prefills) == len(batches) == len(CONTEXTS)
     assert len(scorings) == 3 * len(CONTEXTS)
     full, *_, last = summary["results"]

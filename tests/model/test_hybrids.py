@@ -115,7 +115,9 @@ def test_what_a_state_cannot_do_is_refused_by_name(qwen):
     with pytest.raises(ValueError, match="recurrent state, which cannot be joined"):
         qwen.join([context, context])
     with pytest.raises(ValueError, match="its state differs"):
-        qwen(replace(context, state=map_state(context.state, lambda one: one[1:]), source="file"), "Who?")
+        qwen(
+            replace(context, state=map_state(context.state, lambda one: one[1:]), model=replace(context.model)), "Who?"
+        )
 
 
 @pytest.mark.parametrize(
