@@ -21,6 +21,7 @@ from .pretend.cards import Cards
 from .pretend.hollow import Hollow, is_large
 from .pretend.placement import Placement
 from .pretend.runtime import runtime
+from .run import shape_dtype
 from .suites import Suite
 from .text import Document
 
@@ -32,7 +33,7 @@ NARROW = {"hidden_size": 96, "intermediate_size": 32, "vocab_size": 256}
 def estimate_suite(suite: Suite, document: Document, tell: Callable[[str], None] = lambda news: None) -> dict[str, Any]:
     """The whole report, in JSON's types."""
     assert suite.shape is not None
-    dtype = models.check_dtype(suite.dtype, "cuda")
+    dtype = shape_dtype(suite.dtype, "cuda")
     runner = _hollow_runner(suite.shape, dtype)
     prompts = Prompts(models.word_tokenizer(runner.config.vocab_size, [document.text]))
     compressor = Compressor(ReferenceBackend(runner), prompts, ModelIdentity("", {}, ""))

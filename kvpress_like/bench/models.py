@@ -8,8 +8,6 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from ..model.cards import computes_in
-
 KEYS = (
     "model_type",
     "vocab_size",
@@ -30,16 +28,6 @@ SHAPES = {
     "tiny": ("llama", 2048, 64, 96, 2, 4, 2, 64, False),
 }
 POSITIONS = 2**21  # random weights are as good at one position as at another
-
-
-def check_dtype(dtype: str | None, device: str) -> str:
-    """That of a shape's weights."""
-    if dtype in (None, "auto"):
-        old_card = torch.cuda.is_available() and not computes_in(torch.device(device), torch.bfloat16)
-        return "float32" if device == "cpu" else "float16" if old_card else "bfloat16"
-    if dtype not in ("float32", "bfloat16", "float16"):
-        raise ValueError(f"dtype must be auto, float32, bfloat16 or float16, not {dtype!r}")
-    return dtype
 
 
 def random_model(shape: str, device: str, dtype: str, attention: str | None, **changes: Any) -> Any:

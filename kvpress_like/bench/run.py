@@ -24,6 +24,7 @@ from ..generate.scheduler import Request
 from ..internals.pytorch import has_native_bfloat16
 from ..internals.transformers import attention_name
 from ..loading import load_pipeline
+from ..model.cards import computes_in
 from ..model.prompts import ContextPrompt
 from ..pipeline import KVPressTextGenerationPipeline
 from ..presses.own import build_press
@@ -41,12 +42,22 @@ WARM_UP_TOKENS = {True: 256, False: 32768}  # on a CPU, and on an accelerator, w
 Contender = Callable[[Task], Measurement]
 
 
+def shape_dtype(dtype: str | None, device: str) -> str:
+    """That of a shape's random weights."""
+    if dtype in (None, "auto"):
+        old_card = torch.cuda.is_available() and not computes_in(torch.device(device), torch.bfloat16)
+        return "float32" if device == "cpu" else "float16" if old_card else "bfloat16"
+    if dtype not in ("float32", "bfloat16", "float16"):
+        raise ValueError(f"dtype must be auto, float32, bfloat16 or float16, not {dtype!r}")
+    return dtype
+
+
 def open_engine(suite: Suite, document: Document, attention: str | None, trust_remote_code: bool) -> Engine:
     if suite.model is not None:
         return load_pipeline(suite.model, suite.device, suite.dtype, attention, trust_remote_code).engine
     assert suite.shape is not None
     device = check_device(suite.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    model = models.random_model(suite.shape, device, models.check_dtype(suite.dtype, device), attention)
+    model = models.random_model(suite.shape, device, shape_dtype(suite.dtype, device), attention)
     tokenizer = models.word_tokenizer(model.config.vocab_size, [COPY, *document.questions, document.text])
     return KVPressTextGenerationPipeline(model, tokenizer, device=device).engine
 

@@ -187,7 +187,7 @@ def test_text_is_cut_or_repeated_to_the_length(pipe, tmp_path):
     assert prompts.decode(task.context).startswith("<|im_start|>user\nOne.\n\nTwo.One.")
     assert [prompts.decode(ids).strip()[0] for ids in task.questions] == ["A", "B", "C", "A"]
     (tmp_path / "blank.txt").write_text(" \n")
-    with pytest.raises(ValueError, match="holds no text"):
+    with pytest.raises(ValueError, match="is empty or blank"):
         Document.read(tmp_path / "blank.txt")
 
 
