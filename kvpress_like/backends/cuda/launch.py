@@ -143,7 +143,8 @@ def random_entries(spec: LayerSpec, lengths: Sequence[int], biased: bool, draw: 
     marks = {}
     if biased and spec.window is not None:  # as a press leaves a window: every second position
         marks[PLACE] = torch.cat([torch.arange(max(lengths) - 2 * n, max(lengths), 2) for n in lengths]).to(keys.device)
-    return Entries(keys, values, tuple(lengths), max(lengths), bias=bias, marks=marks)
+    positions = torch.cat([torch.arange(n) for n in lengths]).to(keys.device)
+    return Entries(keys, values, tuple(lengths), max(lengths), positions, bias, marks)
 
 
 def _random(spec: LayerSpec, draw: torch.Generator, *size: int) -> Tensor:

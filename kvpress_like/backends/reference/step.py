@@ -38,7 +38,7 @@ class ReferenceAttention:
         own = [tails.attend(layer, queries, keys, values, params) for tails in self.tails]
         output, total = own[0]
         if len(own) > 1:
-            order = torch.cat([tails.index["token"] for tails in self.tails]).argsort().to(keys.device)
+            order = torch.cat([tails.index["token"].to(keys.device) for tails in self.tails]).argsort()
             output, total = (part[:, order] for part in join(own, 1))
         flat = queries.view(1, heads, count * group, -1)
         shared = join([self._context(layers[layer], flat, a, b, group, params) for layers, a, b in self.contexts], 2)

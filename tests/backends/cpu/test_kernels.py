@@ -115,7 +115,8 @@ def test_attention_is_the_references(step, threads):
     spans = {ours: [], theirs: []}
     for c, (heads, biased, bits, rows) in enumerate(contexts):
         keys, values, bias = random(sum(heads), spec.key_size), random(sum(heads), spec.value_size), random(sum(heads))
-        entries = Entries(keys, values, tuple(heads), 700, bias=bias if biased else None)
+        positions = torch.cat([torch.arange(n) for n in heads])
+        entries = Entries(keys, values, tuple(heads), 700, positions, bias if biased else None)
         if spec.window is not None and c % 2 == biased:  # as a press leaves a window
             places = torch.cat([torch.arange(700 - 3 * n, 700, 3) for n in heads])
             entries = replace(entries, marks={PLACE: places.int()})
