@@ -3,8 +3,10 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..kv.context import CompressedContext
 from ..support.files import PREFIX
+from .segment_files import SegmentFiles, names_in
 
 SUFFIX = ".safetensors"
 PREFIXES = "prefixes"  # the folder of the files that the server makes, and deletes, of its own accord
@@ -25,11 +28,11 @@ class Folder:
     def __init__(self, path: Path, max_bytes: int) -> None:
         self.path, self.prefixes, self.max_bytes = path, path / PREFIXES, max_bytes
         self.heir_file = path / KEYS / "first"
+        self.segments = SegmentFiles(self.prefixes, self._versions)
         try:
             self.prefixes.mkdir(parents=True, exist_ok=True)
             self.lock = FileLock(self.prefixes / "lock")
-            with self.lock:
-                self._make_room(0)
+            self.sweep()
         except OSError as error:
             raise OSError(f"cannot keep contexts in {path}: {error.strerror}") from error
 
@@ -51,15 +54,22 @@ class Folder:
     def file(self, name: str) -> Path:
         return (self.prefixes if PREFIX_NAME.fullmatch(name) else self.path) / (name + SUFFIX)
 
-    def token_ids(self, name: str) -> list[int]:
+    def token_ids(self, name: str, start: int = 0, stop: int | None = None) -> list[int]:
         """Without loading the rest. A file that has gone, or is no context, has none."""
         with suppress(OSError, SafetensorError), safe_open(self.file(name), "pt") as file:
-            return file.get_tensor("token_ids").tolist()
+            return file.get_tensor("token_ids")[start:stop].tolist()
         return []
+
+    def size(self, name: str) -> int:
+        """Of a prefix, with the files that hold its segments."""
+        status, files = self.file(name).stat(), self._versions()
+        parts = (files.get(segment, self.prefixes / segment) for segment in names_in(self.file(name), status))
+        return status.st_size + sum(path.stat().st_size for path in parts)
 
     @property
     def nbytes(self) -> int:
-        return sum(status.st_size for status in (self.named() | self.stored()).values())
+        files = (self.named() | self.stored()).values()
+        return sum(status.st_size for status in files) + sum(self.segments.sizes().values())
 
     def has_room(self, nbytes: int) -> bool:
         """Beside the named contexts."""
@@ -70,11 +80,16 @@ class Folder:
         with self.lock:
             if self.file(name).exists():
                 raise FileExistsError(name)
-            if not self.has_room(context.nbytes):
+            is_prefix = PREFIX_NAME.fullmatch(name)
+            written = self.segments.written(context) if is_prefix else {}
+            if not self.has_room(added := context.nbytes - sum(segment.nbytes for segment in written.values())):
                 return False
-            self._make_room(context.nbytes)
+            self._make_room(added, written)
             self.file(name).parent.mkdir(parents=True, exist_ok=True)
-            context.save(self.file(name))
+            if is_prefix:
+                self.segments.write(self.file(name), context)
+            else:
+                context.save(self.file(name))
             if not self.has_room(0):  # by its header
                 self.remove(name)
             self._make_room(0)
@@ -85,7 +100,13 @@ class Folder:
             os.utime(self.file(name))
 
     def remove(self, name: str) -> None:
+        """Its segments stay until the next `sweep` or `write`."""
         self.file(name).unlink(missing_ok=True)
+
+    def sweep(self) -> None:
+        """Remove the segments that no prefix needs."""
+        with self.lock:
+            self._make_room(0)
 
     def remove_unfinished(self) -> None:
         """What killed servers were writing among the prefixes. One that still writes holds the lock."""
@@ -93,14 +114,29 @@ class Folder:
             for partial in self.prefixes.glob(f"{PREFIX}*.partial"):
                 shutil.rmtree(partial)
 
-    def _make_room(self, nbytes: int) -> None:
-        """The least recently used go first."""
+    def _versions(self) -> dict[str, Path]:
+        return {version(name, status): self.file(name) for name, status in self.named().items()}
+
+    def _make_room(self, nbytes: int, needed: Iterable[str] = ()) -> None:
+        """The least recently used prefixes go first, and a segment goes with the last that needs it."""
+        stored, sizes = sorted(self.stored().items(), key=lambda item: item[1].st_mtime_ns), self.segments.sizes()
+        needs = {name: names_in(self.file(name), status) for name, status in stored}
+        users = Counter(chain(needed, *needs.values()))
+
+        def free(segments: Iterable[str]) -> int:
+            unused = [segment for segment in segments if segment in sizes and not users[segment]]
+            for segment in unused:
+                (self.prefixes / segment).unlink(missing_ok=True)
+            return sum(map(sizes.__getitem__, unused))
+
+        free(sizes)
         excess = self.nbytes + nbytes - self.max_bytes
-        for name, status in sorted(self.stored().items(), key=lambda item: item[1].st_mtime_ns):
+        for name, status in stored:
             if excess <= 0:
                 break
             self.remove(name)
-            excess -= status.st_size
+            users.subtract(needs[name])
+            excess -= status.st_size + free(needs[name])
 
 
 def version(name: str, status: os.stat_result) -> str:

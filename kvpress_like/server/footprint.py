@@ -53,8 +53,12 @@ class Footprint:
         return self.reading(n_context + min(n_more, ROW_TOKENS), n_context, self.context(n_context))
 
     def turn(self, context: CompressedContext, n_turn: int) -> int:
-        """Storing a conversation's next context: a copy with the turn, which a press then makes another of."""
-        n_tokens, grown = context.n_tokens + n_turn, context.nbytes + self._entries(n_turn)
+        """Storing a conversation's next context: the turn, which may be merged with all but the first segment.
+
+        A press then makes another of the whole.
+        """
+        shared = 0 if self.variant.press else sum(segment.nbytes for segment in context.layers.segments[:1])
+        n_tokens, grown = context.n_tokens + n_turn, context.nbytes - shared + self._entries(n_turn)
         return grown + (self.reading(n_tokens, context.n_tokens, context.nbytes) if self.variant.press else 0)
 
     def scoring(self, n_tokens: int) -> int:

@@ -1,16 +1,31 @@
 """The account of `--cache-mib`: the contexts that are stored, and what running work holds. Any thread may use it."""
 
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from ..kv.context import CompressedContext
+from ..kv.segments import Segment
+from ..kv.state import state_bytes
+
+LAYER_BYTES = 2048  # about those of a layer's Python objects, which outweigh a tiny context's tensors
 
 
-def weight(context: CompressedContext) -> int:
-    """Its tensors' bytes, and about those of its Python objects, which outweigh a tiny context's tensors."""
-    return context.nbytes + 48 * context.n_tokens + 2048 * (len(context.layers) + 1)
+def weight(*contexts: CompressedContext) -> int:
+    """The bytes that they take together. A segment counts once."""
+    distinct = {*contexts}
+    segments = {segment for context in distinct for segment in context.layers.segments}
+    return sum(map(_own, distinct)) + sum(map(_shared, segments))
+
+
+def _own(context: CompressedContext) -> int:
+    layers = context.layers
+    return layers.own_bytes + state_bytes(context.state) + 12 * context.n_tokens + LAYER_BYTES * (len(layers) + 1)
+
+
+def _shared(segment: Segment) -> int:
+    return segment.nbytes + LAYER_BYTES * len(segment.layers)
 
 
 @dataclass(frozen=True)
@@ -32,7 +47,7 @@ class Need:
 
 
 class Memory:
-    """A context counts once, whoever holds it. Stored ones give way to claims, the least recently used first."""
+    """A segment counts once, whoever holds it. Stored contexts give way to claims, the least recently used first."""
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -59,10 +74,9 @@ class Memory:
         """False if it is too large to store. The claim of its `maker` has had room for it, and now holds it."""
         with self._lock:
             if (claim := self._claims.get(maker)) is not None:
-                self._claims[maker] = Need(
-                    max(0, claim.nbytes - weight(context)), claim.contexts | {context}, claim.later
-                )
-            if fits := _total({*self._kept, context}) <= self.max_bytes:
+                added = weight(*claim.contexts, context) - weight(*claim.contexts)
+                self._claims[maker] = Need(max(0, claim.nbytes - added), claim.contexts | {context}, claim.later)
+            if fits := weight(*self._kept, context) <= self.max_bytes:
                 self._stored[key] = context
                 self._evict()
             return fits
@@ -81,7 +95,7 @@ class Memory:
     def keep(self, context: CompressedContext) -> bool:
         """Count one that is never evicted. False if it does not fit beside the others of its kind."""
         with self._lock:
-            if fits := _total({*self._kept, context}) <= self.max_bytes:
+            if fits := weight(*self._kept, context) <= self.max_bytes:
                 self._kept.add(context)
                 self._evict()
             return fits
@@ -114,8 +128,8 @@ class Memory:
             claims, stored = self._claims.values(), self._stored.values()
             return {
                 "cached_contexts": len(stored),
-                "cache_bytes": _total({*stored, *self._kept}),
-                "running_bytes": sum(one.nbytes for one in claims) + _total(_contexts(claims)),
+                "cache_bytes": weight(*stored, *self._kept),
+                "running_bytes": sum(one.nbytes for one in claims) + weight(*_contexts(claims)),
                 "memory_bytes": self._bytes(claims, stored),
                 "memory_limit_bytes": self.max_bytes,
             }
@@ -127,19 +141,21 @@ class Memory:
         return max(peaks, default=self._bytes(order)) <= self.max_bytes
 
     def _bytes(self, claims: Iterable[Need], stored: Iterable[CompressedContext] = ()) -> int:
-        return sum(one.nbytes for one in claims) + _total({*self._kept, *_contexts(claims), *stored})
+        return sum(one.nbytes for one in claims) + weight(*self._kept, *_contexts(claims), *stored)
 
     def _evict(self) -> None:
         claims = self._claims.values()
-        excess, in_use = self._bytes(claims, self._stored.values()) - self.max_bytes, _contexts(claims)
-        for key, context in list(self._stored.items()) if excess > 0 else ():
+        if (excess := self._bytes(claims, self._stored.values()) - self.max_bytes) <= 0:
+            return
+        in_use, keys = {*self._kept, *_contexts(claims)}, Counter(self._stored.values())
+        users = Counter(segment for context in {*in_use, *keys} for segment in context.layers.segments)
+        for key, context in list(self._stored.items()):
             if excess > 0 and context not in in_use:
-                excess -= weight(self._stored.pop(key))
+                keys[self._stored.pop(key)] -= 1
+                if not keys[context]:
+                    users.subtract(segments := context.layers.segments)
+                    excess -= _own(context) + sum(_shared(segment) for segment in segments if not users[segment])
 
 
 def _contexts(claims: Iterable[Need]) -> set[CompressedContext]:
     return {context for claim in claims for context in claim.contexts}
-
-
-def _total(contexts: Iterable[CompressedContext]) -> int:
-    return sum(map(weight, contexts))

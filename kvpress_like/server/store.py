@@ -15,7 +15,7 @@ from ..kv.context import CompressedContext
 from ..model.vision.images import ImageToken
 from ..support.pausing import pause
 from .errors import logger
-from .folder import Folder, version
+from .folder import PREFIX_NAME, Folder, version
 from .memory import Memory, Need
 from .owners import Owner
 
@@ -81,9 +81,10 @@ class Store:
         best, wanted = next(((key, key.n_tokens) for key in self.prefixes(family, ids)), None), _numbers(ids)
         for key in sorted({key for key in [*self._in_memory(), *self._on_disk()] if key.family == family}):
             if min(key.n_tokens, len(ids)) > (longest := best[1] if best else 0):
-                context = self.peek(key)
-                held = context.token_ids if context else self.folder.token_ids(str(key)) if self.folder else ()
-                same = _numbers(held[: len(ids)]) == wanted[: len(held)]
+                # Most are ruled out by the one token that they would have to share next.
+                if list(self._token_ids(key, longest, longest + 1)) != [wanted[longest]]:
+                    continue
+                same = np.array(held := self._token_ids(key, 0, len(ids))) == wanted[: len(held)]
                 if (count := len(same) if same.all() else int(same.argmin())) > longest:
                     best = key, count
         return best
@@ -94,7 +95,7 @@ class Store:
 
     def file_bytes(self, name: str) -> int:
         with suppress(OSError):
-            return self.folder.file(name).stat().st_size if self.folder else 0
+            return self.folder.size(name) if self.folder else 0
         return 0
 
     def get(self, key: Key, maker: Hashable) -> CompressedContext | None:
@@ -139,15 +140,20 @@ class Store:
         self._forget(key)
         if self.folder is not None:
             self._disk.submit(self.folder.remove, str(key))
+            self._disk.submit(self.folder.sweep)
 
     def load(self, name: str) -> CompressedContext:
         """From the folder onto the model's devices. On the model's thread, other answers go on meanwhile."""
         assert self.folder is not None
-        loading = self._reader.submit(CompressedContext.load, self.folder.file(name))
+        segments, path = self.folder.segments, self.folder.file(name)
+        named, loading = version(name, path.stat()), self._reader.submit(segments.read, path)
         while not wait([loading], 0.002).done:
             pause()
-        context = self.engine.adopt(replace(loading.result(), source=name))
-        return replace(context, source=None, model=self.engine.identity)
+        loaded, names = loading.result()
+        context = self.engine.adopt(replace(loaded, source=name))
+        if not PREFIX_NAME.fullmatch(name) and context.nbytes == loaded.nbytes:
+            names = [named]  # so the conversations about it need no copy of it on disk
+        return replace(segments.known_as(context, names), source=None, model=self.engine.identity)
 
     def purge(self, owner: Owner, ids: Sequence[int]) -> None:
         """After a named context of these tokens has gone: remove what has grown from it, and copies of its text.
@@ -167,6 +173,7 @@ class Store:
                 searched = text and key.client in clients and key.n_tokens >= len(ids)
                 if key.sources - living or (searched and text in _text(self.folder.token_ids(str(key)))):
                     self.folder.remove(str(key))
+            self.folder.sweep()
             self.folder.remove_unfinished()
 
     def forget_orphans(self) -> None:
@@ -188,6 +195,11 @@ class Store:
     def close(self) -> None:
         self._disk.shutdown()
         self._reader.shutdown()
+
+    def _token_ids(self, key: Key, start: int, stop: int) -> Sequence[int]:
+        if (context := self.peek(key)) is not None:
+            return context.token_ids[start:stop]
+        return self.folder.token_ids(str(key), start, stop) if self.folder else ()
 
     def _in_memory(self) -> list[Key]:
         with self._lock:

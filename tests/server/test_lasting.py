@@ -15,6 +15,10 @@ def files(folder):
     return sorted(folder.rglob("*.safetensors"))
 
 
+def disk_bytes(folder):
+    return sum(file.stat().st_size for file in [*files(folder), *folder.rglob("*.segment")])
+
+
 def settle(clients):
     wait_for(clients.idle)
     clients.server.store.flush()
@@ -32,7 +36,7 @@ def test_another_server_goes_on_with_a_conversation(pipe, tmp_path):
         following = talk.ask("And?")
         assert following.cached == following.compression["context_tokens"] > last.cached
         settle(second)
-        assert second.health()["disk_bytes"] == sum(file.stat().st_size for file in files(tmp_path))
+        assert second.health()["disk_bytes"] == disk_bytes(tmp_path)
 
 
 def test_only_the_same_model_and_press_find_a_context(pipe, tmp_path):
@@ -51,8 +55,8 @@ def test_a_damaged_file_is_read_again(pipe, tmp_path):
     with serving(pipe, context_dir=tmp_path, cache_bytes=0) as clients:
         first = Talk(clients, TEXT * 3).ask("Who?")
         settle(clients)
-        [file] = files(tmp_path)
-        file.write_bytes(file.read_bytes()[:-9])
+        for file in files(tmp_path):
+            file.write_bytes(file.read_bytes()[:-9])
         assert Talk(clients, TEXT * 3).ask("Who?") == first
         settle(clients)
         assert Talk(clients, TEXT * 3).ask("Who?").cached > 0
@@ -67,7 +71,7 @@ def test_the_folder_keeps_to_its_limit_and_spares_named_contexts(pipe, tmp_path)
         for mark in "abacab":
             hits.append(Talk(clients, mark + TEXT * 3).ask("Who?").cached > 0)
             settle(clients)
-            assert sum(file.stat().st_size for file in files(tmp_path)) <= limit
+            assert disk_bytes(tmp_path) <= limit
         assert hits == [False, False, True, False, True, False]
         assert "too large to keep" in clients.post(CHAT, messages=chat(document=TEXT * 10), max_tokens=1).text
         assert clients.http.post(CONTEXTS, json={"name": "big", "text": TEXT * 10}).status_code == 413
