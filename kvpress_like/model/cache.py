@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from transformers import Cache
 
+from ..internals.pytorch import plain_parts
 from ..internals.transformers import STORED_TENSORS
 from .shadow import unwrapped
 
@@ -45,10 +46,8 @@ def nbytes(holder: Any) -> int:
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
-    if hasattr(value, "__tensor_flatten__"):  # a quantised tensor, made of plain ones
-        value = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
-    elif isinstance(value, Tensor):
-        yield value
+    if isinstance(value, Tensor):
+        yield from plain_parts(value).values()
     elif _is_holder(value) or dataclasses.is_dataclass(type(value)):
         value = vars(value)
     if isinstance(value, list | tuple | dict):

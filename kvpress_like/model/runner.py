@@ -17,6 +17,7 @@ from ..internals.transformers import attention_name
 from ..kv.entries import Entries
 from ..kv.quantized import StoredEntries, quantize
 from ..kv.state import State
+from ..support.transfer import sent
 from .attention import (
     ATTENTION,
     AttentionParams,
@@ -374,7 +375,7 @@ class Runner:
         """Run tokens of any number of rows, end to end. Gives the logits [W, vocab] of the `wanted` ones, or of all."""
         images = self._images(ids, False)
         if not isinstance(ids, Tensor):
-            ids, positions = torch.tensor([ids, positions]).to(self.device, non_blocking=self.device.type == "cuda")
+            ids, positions = sent([ids, positions], self.device)
         with running(self._pass(attend, rope_lengths, states, images)):
             return self.forward(self.shadow, ids, positions, wanted)
 

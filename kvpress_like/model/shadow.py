@@ -52,12 +52,17 @@ def shadow_of(model: Any, attention: str | None = None, verify: Callable[[], Non
             elif "forward" in name or isinstance(value, types.MethodType | functools.partial):
                 state[name] = _rebound(value, copies)
         state["training"] = False
-        if any(kind in str(state.get("rope_type")) for kind in ("dynamic", "longrope")):
-            replace_buffers(own, torch.clone)  # these rewrite their frequencies as they run
+        if follows_length(own):
+            replace_buffers(own, torch.clone)
         return own
 
     with torch.inference_mode(False):
         return module_copy(model)
+
+
+def follows_length(module: nn.Module) -> bool:
+    """Whether it is a rotary module that rewrites its frequencies as it runs."""
+    return any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope"))
 
 
 def _run_hook(hook: Any, module: nn.Module, head: bool, unverified: list[Any], _: nn.Module, *given: Any) -> Any:

@@ -5,6 +5,7 @@ import math
 import numbers
 import re
 from collections.abc import Iterable
+from types import UnionType
 from typing import Any
 
 
@@ -39,7 +40,7 @@ def check_size(name: str, value: Any) -> int:
     return check_int(name, int(value) if isinstance(value, float) and value.is_integer() else value, 1)
 
 
-def check_type(name: str, value: Any, kind: type, described: str) -> None:
+def check_type(name: str, value: Any, kind: type | UnionType, described: str) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be {described}, not {value!r:.60}")
 

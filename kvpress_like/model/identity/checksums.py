@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from ...internals.tensors import persistent_buffers, plain_parts
+from ...internals.pytorch import persistent_buffers, plain_parts
 from ...kv.weights import Checksum, Weights
-from ..shadow import body_of, unwrapped
+from ..shadow import body_of, follows_length, unwrapped
 
 PIECE = 2**21  # values at a time, which stay in the processor's cache for their second sum
 ROW = 509  # 8-byte words; a prime, so that a weight's columns do not line up with these
@@ -112,7 +112,7 @@ def _tensors(module: Any) -> dict[str, Tensor]:
         own = {name: one for name, one in module.state_dict().items() if isinstance(one, Tensor)}
     else:
         own = dict(module.named_parameters(recurse=False, remove_duplicate=False)) | persistent_buffers(module)
-        if not any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):
+        if not follows_length(module):
             own |= {n: one for n, one in module.named_buffers(recurse=False) if "inv_freq" in n and "original" not in n}
     return {name + key: part for name, one in own.items() if not one.is_meta for key, part in plain_parts(one).items()}
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..attention import current_pass
-from ..shadow import shadow_of
+from ..shadow import follows_length, shadow_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +66,7 @@ class RopeLayout:
         if self.module is None:
             return Rope(known=self.known)
         rotary = model.get_submodule(self.module)
-        if _follows_length(rotary):
+        if follows_length(rotary):
             layer_type = self.buffer.removesuffix("inv_freq").rstrip("_")
             nothing = getattr(rotary, self.buffer).new_zeros(1, 0)
             rotary, _ = _at_length(rotary, rope_length, nothing, nothing.long(), *([layer_type] if layer_type else []))
@@ -139,7 +139,7 @@ def position_limit(config: Any) -> int | None:
 def follow_rope_lengths(shadow: nn.Module) -> None:
     """Make the shadow's rotary modules give each run of tokens the RoPE length that the pass names."""
     for module in shadow.modules():
-        if _frequency_buffers(module) and _follows_length(module):
+        if _frequency_buffers(module) and follows_length(module):
             module.forward = _by_length(shadow_of(module))
 
 
@@ -173,7 +173,3 @@ def _frequency_buffers(module: nn.Module) -> list[str]:
         for name in dict(module.named_buffers(recurse=False, remove_duplicate=False))
         if name.endswith("inv_freq") and "original" not in name
     ]
-
-
-def _follows_length(rotary: nn.Module) -> bool:
-    return any(kind in str(getattr(rotary, "rope_type", "")) for kind in ("dynamic", "longrope"))
