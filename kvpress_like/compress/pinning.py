@@ -30,6 +30,7 @@ def with_pins(kept: Layer, before: Layer, n_pinned: int) -> Layer:
     """
     first = kept.positions[:, :N_SINKS].masked_fill(~kept.present[:, :N_SINKS], -1)
     missing = (before.positions < n_pinned) & (before.positions[:, :, None] != first[:, None]).all(2)
+    missing &= before.present  # padding stands at position 0
     n_sinks, others = (missing & (before.positions < N_SINKS)).sum(1, keepdim=True), kept.positions >= n_pinned
     kept = kept.keep(~others | (others.cumsum(1) > n_sinks))
     both = Layer.of(before.site, Entries.joined([before.keep(missing).pack(), kept.pack()]), before.new, before.seed)
