@@ -49,14 +49,15 @@ class TabledSource:
     entries: int
     """The mean over layers."""
     held: list[object]
-    """The weak references that end this record, and the record that it has replaced."""
-    watched: list[tuple[Tensor, int]]
-    """Each tensor that the table was made from or points to, and its address."""
+    """What the table points to, the weak references that end this record, and the record that it has replaced."""
+    watched: list[Tensor]
+    """Each tensor that the table was made from."""
+    addresses: list[int]
 
     @property
     def has_moved(self) -> bool:
         """A tensor gets other memory when it is shared with a process, or is given other `.data`."""
-        return any(tensor.data_ptr() != address for tensor, address in self.watched)
+        return list(map(Tensor.data_ptr, self.watched)) != self.addresses
 
 
 class Sources:
@@ -70,13 +71,14 @@ class Sources:
         self._lock = threading.Lock()
 
     def segment(self, layers: Sequence[StoredEntries | None]) -> TabledSource:
-        def rows(held: list[Tensor]) -> list[SourceTable]:
+        def rows(held: list[object], watched: list[Tensor]) -> list[SourceTable]:
             def address(tensor: Tensor | None) -> int:
                 if tensor is None:
                     return 0
                 ready = tensor.contiguous()
                 # The alias keeps the memory if the tensor gets other `.data`, so that none can take its address.
-                held.extend([tensor, (ready := ready.clone() if ready.data_ptr() % 16 else ready).detach()])
+                held.append((ready := ready.clone() if ready.data_ptr() % 16 else ready).detach())
+                watched.append(tensor)
                 return ready.data_ptr()
 
             found = []
@@ -85,7 +87,7 @@ class Sources:
                     found.append(SourceTable(0, 0, 0))
                     continue
                 entries = checked(spec, given).to(spec.device, spec.dtype)
-                held.extend(part for part in (given.bias, given.marks.get(PLACE)) if part is not None)
+                watched.extend(part for part in (given.bias, given.marks.get(PLACE)) if part is not None)
                 if isinstance(entries, QuantizedEntries):
                     sides = entries.keys, entries.values
                     parts = [*(one.data for one in sides), entries.bias]
@@ -101,7 +103,7 @@ class Sources:
         return self._source(layers, rows)
 
     def pool(self, pool: TailPool) -> TabledSource:
-        def rows(held: list[Tensor]) -> list[SourceTable]:
+        def rows(held: list[object], watched: list[Tensor]) -> list[SourceTable]:
             pairs = ((keys.data_ptr(), values.data_ptr()) for keys, values in zip(pool.keys, pool.values, strict=True))
             return [SourceTable(keys, values, 0) for keys, values in pairs]
 
@@ -110,7 +112,7 @@ class Sources:
     def _source(
         self,
         owners: Sequence[object],
-        rows: Callable[[list[Tensor]], list[SourceTable]],
+        rows: Callable[[list[object], list[Tensor]], list[SourceTable]],
         addresses: tuple[int, ...] = (),
     ) -> TabledSource:
         key, known = (*map(id, owners), *addresses), self.known
@@ -119,12 +121,13 @@ class Sources:
         held: list[object] = [
             weakref.ref(owner, lambda _: known.pop(key, None)) for owner in owners if owner is not None
         ]
-        layers = rows(tensors := list[Tensor]())
+        layers = rows(held, tensors := list[Tensor]())
         padded = ([*row[:-1], *row.offsets, *[0] * self.width][: self.width] for row in layers)
         table = torch.tensor(list(chain.from_iterable(padded)), dtype=torch.int64, device=self.device)
         entries = sum(row.offsets[-1] for row in layers) // len(layers)
         # A plan holds only a table's address. So an old one stays, and of two threads both get the first one's.
-        source = TabledSource(table, entries, [*held, old], [(tensor, tensor.data_ptr()) for tensor in tensors])
+        watched = list(dict.fromkeys(tensors))
+        source = TabledSource(table, entries, [*held, old], watched, list(map(Tensor.data_ptr, watched)))
         with self._lock:
             if known.get(key) is old:
                 known[key] = source

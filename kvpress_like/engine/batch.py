@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import singledispatch
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -89,6 +90,7 @@ class Batch:
     def __init__(self, backend: Backend) -> None:
         self.backend, self.runner = backend, backend.runner
         self.tails = Tails(self.runner.specs)
+        self._segments: WeakKeyDictionary[CompressedContext, Any] = WeakKeyDictionary()
         self.others: dict[tuple[type[Batch], Backend], Batch] = {}
         """For the contexts that are held in another way, such as with their latents expanded."""
 
@@ -143,7 +145,8 @@ class Batch:
         by_context: dict[CompressedContext, list[StepInput]] = {}
         for one in inputs:
             by_context.setdefault(one.context, []).append(one)
-        segments = {context: segments_of(self.runner, context) for context in by_context}
+        segments = {context: self._segments.get(context) or segments_of(self.runner, context) for context in by_context}
+        self._segments.update(segments)
         piece = SLICE_TOKENS if may_pause() and self.runner.device.type == "cpu" else ROW_TOKENS
         for first in range(0, max((len(one.tokens) for one in inputs), default=0), piece):
             if first:
