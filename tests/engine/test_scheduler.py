@@ -137,6 +137,17 @@ def test_a_stream_of_short_requests_passes_a_long_one_and_does_not_starve_it(pip
     assert 5 < ended.index(long) < ended.index(second) - 5
 
 
+def test_an_answer_goes_on_while_short_contexts_are_read_and_pressed(pipe, pausing):
+    def requests():
+        return [request(pipe, text, kv.KVzipPress(0.5)) for text in TEXTS[:2]]
+
+    answer = Request(pipe.compress("Hi."), [5], pipe.engine.options({"eos_token_id": [], "max_new_tokens": 8}))
+    pausing.submit([answer, *(pressed := requests())])
+    ended = [one for turn in pausing.run() for one in turn]
+    assert ended == [answer, *pressed]
+    assert_same([one.row for one in pressed], pipe.engine.scheduler(1).finish(requests()))
+
+
 def test_closing_the_loop_unwinds_a_paused_shared_call(pipe, pausing):
     unwound = []
 
