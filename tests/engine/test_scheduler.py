@@ -173,3 +173,15 @@ def test_a_stream_goes_on_from_another_thread(pipe):
     first = next(stream)
     with ThreadPoolExecutor(1) as pool:
         assert first + pool.submit("".join, stream).result() == pipe(TEXT, "Who?", **options)["answer"]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, [3]), ({"batch_size": 3}, [3]), ({"batch_size": 2}, [2, 1])],
+)
+def test_the_pipeline_reads_short_items_together(options, expected):
+    pipe, calls = counted(tiny_model(num_hidden_layers=1))
+    options = {"question": "Who?", "max_new_tokens": 3, "eos_token_id": [], "press": kv.KnormPress(0.5)} | options
+    results = pipe(TEXTS, **options)
+    assert calls == expected
+    assert [one["answer"] for one in results] == [pipe(text, **options)["answer"] for text in TEXTS]
