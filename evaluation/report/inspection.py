@@ -39,7 +39,7 @@ def _pieces(codec: Codec, ids: Sequence[int]) -> Iterator[tuple[str, int, int]]:
 def _bytes(context: CompressedContext) -> Counter[str]:
     """They add up to `context.nbytes`."""
     parts: Counter[str] = Counter()
-    for entries in context.layers.values():
+    for entries in (part for number in context.layers for part in context.layers.parts(number)):
         for name, side in (("Keys", entries.keys), ("Values", entries.values)):
             parts[name] += (data := side.data if isinstance(side, Codes) else side).nbytes
             parts["Scales, means and exact first entries"] += side.nbytes - data.nbytes

@@ -101,7 +101,7 @@ class Compressor:
     ) -> Prefill:
         """`as_stored` leaves codes for a pass to widen as it reads each layer. `added` leaves the segments shared."""
         runner, recipe = backend.runner, context.recipe or Recipe()
-        layers: list[Any]
+        layers: Any
         if as_stored and context.next_position >= context.n_tokens:
             layers = runner.entries_in(context.layers.added() if added else context.layers)
         else:

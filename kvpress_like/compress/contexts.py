@@ -79,7 +79,7 @@ def held_by(runner: Runner, context: CompressedContext) -> CompressedContext:
     """The context with its latents expanded, if this runner holds each head's keys and values."""
     if all(spec.latent is None or spec.fits(context.layers.first[spec.index]) for spec in runner.specs):
         return context
-    layers = {spec.index: runner.adopted(i, context.layers[spec.index]) for i, spec in enumerate(runner.specs)}
+    layers: Any = {spec.index: runner.adopted(i, context.layers[spec.index]) for i, spec in enumerate(runner.specs)}
     return changed(context, layers=Layers.of(layers, growing(runner)))
 
 

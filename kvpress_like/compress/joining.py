@@ -1,6 +1,6 @@
 """One context from several that were compressed apart."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -8,6 +8,7 @@ import torch
 from ..inputs.prompts import JOINT, Prompts, open_turn
 from ..kv.context import CompressedContext
 from ..kv.entries import PLACE, Entries
+from ..kv.quantized import StoredEntries
 from ..kv.recipe import Recipe
 from ..model.runner import Runner
 from .contexts import entries_of, holding, unmarked
@@ -33,7 +34,10 @@ def join(runner: Runner, prompts: Prompts, contexts: Sequence[CompressedContext]
         )
 
     # Keys that a press has moved say where they stand only once they are all in one segment.
-    seen = [{i: first.layers.first[runner.specs[i].index] for i in runner.holding}, *parts]
+    seen: list[Mapping[int, StoredEntries]] = [
+        {i: first.layers.first[runner.specs[i].index] for i in runner.holding},
+        *parts,
+    ]
     moved = first.next_position < first.n_tokens
     moved |= any(PLACE in one.marks for part in seen for i, one in part.items() if runner.specs[i].window is None)
     marked = first.decode_press is not None

@@ -77,7 +77,7 @@ def read_chunk(
             if variant.needs & Needs.CONTEXT and kept is entries:  # all layers wait for the press
                 kept = narrow = runner.stored(index, entries if narrow is None else narrow)
             if parts:
-                kept = following(parts[0], runner.stored(index, kept))  # type: ignore[assignment]
+                kept = following(parts[0], runner.stored(index, kept))
             done = not parts and variant.layerwise and (variant.bits or seen + len(ids) == total)
             result.append(timed(timing, _stored, runner, index, kept, variant, earlier) if done else kept)
         before.progress("prefill", seen + len(ids) * (index + 1) // len(past), total)
