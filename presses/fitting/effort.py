@@ -46,7 +46,7 @@ class Effort:
 EFFORTS = {
     #                answers    segment others    queries ridge shared shrink minibatch crowded sample
     "low":    Effort((96, 128), 512,    (1, 1),   384,    1,    16,    0.6,   128,      32,     32),
-    "medium": Effort((12, 32),  1280,   (6, 20),  2048,   0.5,  64,    0.78,  400,      128,    64),
+    "medium": Effort((12, 32),  1280,   (6, 20),  1536,   0.5,  64,    0.78,  400,      128,    48),
     "high":   Effort((12, 32),  1280,   (24, 48), 4096,   0.33, 128,   0.85,  1024,     256,    176),
 }
 # fmt: on

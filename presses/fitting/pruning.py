@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kvpress_like.backends.cpu import release_freed_memory
 from kvpress_like.transfer import sent
 
 from .heads import Heads
@@ -41,6 +42,7 @@ def prune(
         problems = problems or [
             [_Problem.of(which, batch, ridge) for which, _, batch in heads.batches(widths)] for heads, widths in stacks
         ]
+        release_freed_memory()
         costs = [_costs(heads, alive[n], problems[n]) for n, (heads, _) in enumerate(stacks)]
         for n, place in enumerate(ranks(costs, groups)):
             stays = place < sent(counts, place.device)[groups[n]][:, None]

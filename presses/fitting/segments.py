@@ -99,6 +99,8 @@ class Plan:
             if s not in targets:
                 targets[s] = target.blank(len(self._whole[s].before))
             targets[s].put(slice(n * len(scores[i]), (n + 1) * len(scores[i])), target)
+            if len(scores) % 3 == 0:
+                release_freed_memory()
 
         release_freed_memory()  # each stage would otherwise add its own holes to those of the last
         observe(self.prefill, rows, {i: counts[s][n].tolist() for i, (s, n) in places.items()}, note)

@@ -18,7 +18,7 @@ from kvpress_like.transfer import sent
 Columns = dict[str, Tensor]
 """Entries as "keys", "values", "positions" and "bias", with each mark under its own name."""
 VECTORS = "keys", "values"
-BATCH_ELEMENTS = {True: BLOCK_ELEMENTS[True] // 2, False: BLOCK_ELEMENTS[False]}  # on a CPU, and elsewhere
+BATCH_ELEMENTS = {True: BLOCK_ELEMENTS[True] // 4, False: BLOCK_ELEMENTS[False]}  # on a CPU, and elsewhere
 
 
 def stacks(runner: Runner) -> list[list[int]]:
