@@ -1,4 +1,4 @@
-"""Measures what docs/bits.md states: quality against bytes, a token's time, and resident memory.
+"""Measures what docs/results.md states: quality against bytes, a token's time, and resident memory.
 
     python benchmarks/bits.py quality SQUAD.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --output 135M.jsonl
 

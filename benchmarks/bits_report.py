@@ -1,4 +1,4 @@
-"""Prints the tables of docs/bits.md, and draws its plot, from the files of `bits.py quality`.
+"""Prints the tables of docs/results.md, and draws its plot, from the files of `bits.py quality`.
 
 python benchmarks/bits_report.py 135M.jsonl 360M.jsonl --plot docs/images/bits.svg
 """

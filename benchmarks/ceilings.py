@@ -1,4 +1,4 @@
-"""Quality under a ceiling, and of joined contexts: the figures in docs/ceilings.md.
+"""Quality under a ceiling, and of joined contexts: the figures in docs/results.md.
 
 python benchmarks/ceilings.py recall --model HuggingFaceTB/SmolLM2-360M-Instruct
 python benchmarks/ceilings.py perplexity walden.txt --model HuggingFaceTB/SmolLM2-360M-Instruct

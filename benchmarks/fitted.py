@@ -1,4 +1,4 @@
-"""Compares FittedPress and AutoPress with the best evicting presses, through the harness. See docs/fitted.md.
+"""Compares FittedPress and AutoPress with the best evicting presses, through the harness. See docs/results.md.
 
     python benchmarks/fitted.py SQUAD.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --output-dir results/135M
 

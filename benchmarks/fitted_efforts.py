@@ -1,4 +1,4 @@
-"""The KL of FittedPress's efforts and of KVzip on one text, for which a single prefill serves all. See docs/fitted.md.
+"""The KL of FittedPress's efforts and of KVzip on one text, for which a single prefill serves all. See docs/results.md.
 
     python benchmarks/fitted_efforts.py ROWS.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --output kl.json
 

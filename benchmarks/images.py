@@ -1,4 +1,4 @@
-"""Accuracy against bytes on drawn pages of text, and the time that a second question takes. See docs/images.md.
+"""Accuracy against bytes on drawn pages of text, and the time that a second question takes. See docs/results.md.
 
     python benchmarks/images.py accuracy results/images.jsonl
     python benchmarks/images.py time

@@ -21,9 +21,9 @@ from .support.namesakes import ours
 
 SIZES = ("ratio", "budget", "max_cache_bytes")
 FITTING = FittedPress()
-"""The default. docs/bits.md has the measurement."""
+"""The default. docs/results.md has the measurement."""
 EVICTING = KVzipPress()
-"""For what cannot be fitted, and for a chat or an answer that outgrows its size: see docs/ceilings.md."""
+"""For what cannot be fitted, and for a chat or an answer that outgrows its size: see docs/presses.md."""
 WITHOUT_REPLAY = AdaKVPress(SnapKVPress())
 """For a text that leaves no positions to read it again at, and for images that are gone."""
 REPLAY_ROOM = 96  # positions

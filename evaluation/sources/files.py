@@ -270,7 +270,7 @@ def _sample(row: Row, by_choice: bool) -> Sample:
 
 
 def read_samples(path: Path, *, need_answers: bool = True, by_choice: bool = False) -> list[Sample]:
-    """Questions, chats and texts to continue, as docs/datasets.md describes them. `by_choice` reads `choices` too."""
+    """Questions, chats and texts to continue, as docs/evaluation.md describes them. `by_choice` reads `choices` too."""
     samples = []
     counts: Counter[str] = Counter()
     contexts: dict[str, str] = {}  # One copy of a context, however many rows repeat it.

@@ -33,8 +33,8 @@ def calibrate(
     """Make what a learned press needs for a model, from any long text."""
     sample = read_text(text)
 
+    from ..presses.calibration_names import presses_named
     from ..presses.learned import calibration
-    from ..presses.learned.calibration.names import presses_named
 
     presses = [one for name in press for one in presses_named(name)]
     calibration.plan(presses, output, max_tokens)

@@ -19,7 +19,7 @@ TAIL_SHARE = 4  # a fold frees a quarter of the ceiling: less means more folds, 
 CHUNK = 4096  # tokens that a prefill reads at once, unless it is told
 POSITION_BYTES = 4
 LADDER = {None: 1, (8, 8): 1, (6, 4): 1 / 8, (4, 4): 0}
-"""Where the bits are ours to choose, they are the first in which this share of the tokens fits. See docs/bits.md."""
+"""Where the bits are ours to choose, they are the first in which this share of the tokens fits. See docs/memory.md."""
 
 
 @dataclass(frozen=True)

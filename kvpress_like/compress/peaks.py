@@ -1,7 +1,7 @@
 """The most memory that making a context takes, beside the weights.
 
 It is worked out from the shapes of the tensors. So it is known beforehand, and the same on every run, whatever else the
-process does. docs/ceilings.md sets it beside the measured growth of a process.
+process does. docs/results.md sets it beside the measured growth of a process.
 """
 
 from ..backends.reference.partial import BLOCK_ELEMENTS

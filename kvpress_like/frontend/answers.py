@@ -7,6 +7,7 @@ from typing import Any
 from ..engine.engine import DEFAULT_ROWS, Engine
 from ..engine.scheduler import Prefills, Request
 from ..engine.sequence import SequenceState
+from ..support.namesakes import is_users
 from .reply import Reply
 from .request import Inquiry
 from .source import Source
@@ -34,9 +35,8 @@ class Answers:
                 context = inquiry.contexts[i]
                 maker = partial(context.make, engine) if isinstance(context, Source) else context
                 request = Request(maker, prompt, options, key, inquiry.ceiling, finish)
-                if isinstance(context, Source):  # short ones share a model call
+                if isinstance(context, Source) and _may_share(engine, context):  # short ones share a model call
                     request.size = len(context.prompt.token_ids)
-                    request.exclusive = bool(engine.limitation(context.variant, context.reading, context.base))
                 self._open[request] = inquiry, i
         self._scheduler.submit(self._open)
 
@@ -70,6 +70,12 @@ class Answers:
             calls = [one["tool_calls"] for one in details]
             own["tool_calls"] = calls[0] if inquiry.single else calls
         return own | {"compression": self._compression[inquiry]}
+
+
+def _may_share(engine: Engine, source: Source) -> bool:
+    """A user's press or `progress` may keep notes from layer to layer, so it is shown one context at a time."""
+    users = source.reading.progress is not None or any(map(is_users, source.variant.family))
+    return not (users or engine.limitation(source.variant, source.reading, source.base))
 
 
 class Stream(Iterator[str]):

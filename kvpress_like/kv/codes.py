@@ -1,4 +1,4 @@
-"""The codec: a layer's keys, or its values, in 2 to 8 bits a number. docs/bits.md describes it.
+"""The codec: a layer's keys, or its values, in 2 to 8 bits a number. docs/memory.md describes it.
 
 An entry stands for  mean + scale · levels @ rotation.  The mean is its head's, and the rotation spreads a large channel
 over all the others. A level is an int8 of which only the top `bits` are stored.

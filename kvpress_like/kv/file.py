@@ -1,4 +1,4 @@
-"""The file format of a saved context, described in docs/pipeline.md."""
+"""The file format of a saved context, described in docs/contexts.md."""
 
 import json
 import math

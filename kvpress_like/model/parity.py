@@ -11,7 +11,7 @@ from ..support.errors import attempt
 from .attention import Call, RowState, without_cudnn
 from .cache import cache_in, fork
 from .layers.mixers import find_mixers, state_in
-from .layers.probe import TRIAL_ERRORS, probe_layers
+from .layers.probe import MODEL_ERRORS, probe_layers
 from .layers.temperature import reads_cache_length
 from .runner import Attend, ModelInfo, Runner, own_settings
 from .shadow import body_of, foreign_code, shadow_of
@@ -28,7 +28,7 @@ def examine(model: Any, device: torch.device) -> ModelInfo:
     """Refuses a model that cannot run at all. An error in the model's own forward is the caller's."""
     with torch.no_grad(), without_cudnn, own_settings(device):
         info = ModelInfo(device, probe_layers(model, device))
-        with attempt(*TRIAL_ERRORS):  # mixers that cannot run on their own leave the model to its cache
+        with attempt(*MODEL_ERRORS):  # mixers that cannot run on their own leave the model to its cache
             info = replace(info, mixers=find_mixers(model, info.specs) if info.specs else ())
         parity = _ParityCheck(Runner(model, info))
         foreign = _foreign_attention(parity.runner)
@@ -75,7 +75,7 @@ def _foreign_attention(runner: Runner) -> str | None:
 def _failure(test: Callable[[], str | None]) -> str | None:
     """An error counts against the model only if it comes again."""
     for _ in range(2):
-        with attempt(*TRIAL_ERRORS) as outcome:
+        with attempt(*MODEL_ERRORS) as outcome:
             return test()
     return f"the parity check failed with {outcome.failure}"
 

@@ -286,7 +286,7 @@ class Generation(Compression):
         return [f"{name!r} is ignored, as it is by Ollama{hint}" for name, hint in zip(names, hints, strict=True)]
 
     def decoding(self) -> dict[str, Any]:
-        """The options of docs/stopping.md, short of those that the server has defaults for."""
+        """The options of docs/decoding.md, short of those that the server has defaults for."""
         filters = {"top_k": max(self.top_k, 0), "top_p": self.top_p, "min_p": self.min_p}
         filtered = self.top_k > 0 or self.top_p < 1 or self.min_p > 0
         sampled = filtered if self.temperature is None else self.temperature > 0

@@ -177,7 +177,7 @@ def test_a_stream_goes_on_from_another_thread(pipe):
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [({}, [3]), ({"batch_size": 3}, [3]), ({"batch_size": 2}, [2, 1])],
+    [({}, [3]), ({"batch_size": 3}, [3]), ({"batch_size": 2}, [2, 1]), ({"press": Rotated(0.5)}, [1, 1, 1])],
 )
 def test_the_pipeline_reads_short_items_together(options, expected):
     pipe, calls = counted(tiny_model(num_hidden_layers=1))

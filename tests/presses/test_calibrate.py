@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 
 import kvpress_like as kv
 from kvpress_like.cli import app
+from kvpress_like.presses.calibration_names import KINDS, presses_named
 from kvpress_like.presses.learned import artefact, passages
 from kvpress_like.presses.learned.calibration import budgets, calibrate, networks
-from kvpress_like.presses.learned.calibration.names import KINDS, presses_named
 
 from ..tiny import TEXT, tiny_model, tiny_pipeline
 from .artefacts import learned_in, network, plain_run, rotated  # noqa: F401

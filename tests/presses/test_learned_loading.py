@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import kvpress_like as kv
+from kvpress_like.presses.calibration_names import KINDS
 from kvpress_like.presses.learned.base import shape_of
-from kvpress_like.presses.learned.calibration.names import KINDS
 from kvpress_like.presses.learned.lukv import BUDGET_CURVE_URLS
 
 from ..tiny import TEXT, tiny_model

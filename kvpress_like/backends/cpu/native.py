@@ -5,6 +5,7 @@ import functools
 import sys
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -63,12 +64,9 @@ def _compiled(kernel: Callable[..., None], dtype: torch.dtype) -> Any:
     named = FunctionType(kernel.__code__, kernel.__globals__)
     named.__qualname__ = f"{kernel.__name__}_{str(dtype).removeprefix('torch.')}_{REVISION:08x}"
     signature = numba.void(numba.int64, numba.int64, numba.types.CPointer(STORAGE[dtype]))
-    try:
+    with suppress(RuntimeError):  # no folder is writable; any other error comes again below
         return numba.cfunc(signature, error_model="numpy", cache=True)(named)
-    except RuntimeError as error:
-        if "cannot cache" not in str(error):
-            raise
-    return numba.cfunc(signature, error_model="numpy")(named)  # neither the package's folder nor the user's is writable
+    return numba.cfunc(signature, error_model="numpy")(named)
 
 
 class _Notice(event.Listener):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...kv.entries import Entries
 from ...model.attention import AttentionParams
-from ...model.layers.probe import TRIAL_ERRORS
+from ...model.layers.probe import MODEL_ERRORS
 from ...model.parity import relative_errors
 from ...model.runner import Runner
 from ...model.shadow import foreign_code
@@ -81,7 +81,7 @@ class CpuBackend(Backend):
         if foreign := foreign_code(runner.model):
             return f"{foreign}, which may count on the model's dtype"
         runner.retune(tune, widen)
-        with attempt(*TRIAL_ERRORS) as outcome:
+        with attempt(*MODEL_ERRORS) as outcome:
             self._trial(self._through_modules)
         return outcome.failure
 

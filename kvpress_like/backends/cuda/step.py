@@ -12,7 +12,7 @@ from torch import Tensor
 from triton import TritonError
 
 from ...kv.bits import Bits
-from ...model.layers.probe import TRIAL_ERRORS
+from ...model.layers.probe import MODEL_ERRORS
 from ...model.parity import relative_errors
 from ...model.runner import Runner
 from ...model.shadow import foreign_code
@@ -157,7 +157,7 @@ class CudaBackend(Backend):
         return logits
 
     def _watch(self, attention: KernelAttention) -> None:
-        with attempt(*TRIAL_ERRORS) as outcome, HostWatch(self.planner.device) as watch:
+        with attempt(*MODEL_ERRORS) as outcome, HostWatch(self.planner.device) as watch:
             planned_logits(self.graphed, attention)
         if outcome.failure:
             planned_logits(self.graphed, attention)  # raises if the fault is not the watch's

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...kv.identity import UNKNOWN, ModelIdentity
 from ...support.errors import attempt
-from ..layers.probe import TRIAL_ERRORS
+from ..layers.probe import MODEL_ERRORS
 from ..runner import own_settings
 from ..shadow import body_of
 from .checksums import fetched, is_plain, read_weights
@@ -35,7 +35,7 @@ def identify(model: Any, whole: bool = True) -> ModelIdentity:
             with fetched(module) if away else nullcontext():
                 samples[name] = _sample(module.weight)
         elif hasattr(module, "in_features"):
-            with attempt(*TRIAL_ERRORS):
+            with attempt(*MODEL_ERRORS):
                 estimates[name] = _estimate(module, model.dtype)
     return ModelIdentity(
         model.config.name_or_path or type(model).__name__,

@@ -17,7 +17,7 @@ from .rope import RopeLayout, find_layout, position_limit
 
 PROBE = "kvpress_like_probe"
 SHIFT = 7
-TRIAL_ERRORS = (TypeError, ValueError, LookupError, AttributeError, RuntimeError, AssertionError)
+MODEL_ERRORS = (TypeError, ValueError, LookupError, AttributeError, RuntimeError, AssertionError)
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def probe_layers(model: Any, device: torch.device) -> list[LayerSpec]:
         return calls
 
     for _ in range(2):  # an error counts against the model only if it comes again
-        with attempt(*TRIAL_ERRORS):
+        with attempt(*MODEL_ERRORS):
             calls, moved = calls_at(0), calls_at(SHIFT)
             specs = [_spec(model, i, names[call.module], call, moved[i]) for i, call in enumerate(calls)]
             return [replace(spec, source=_source(specs, calls, i)) for i, spec in enumerate(specs)]

@@ -6,13 +6,13 @@ from typing import Any
 from kvpress_like.press import BasePress, ScorerPress
 from kvpress_like.support.checks import suggest
 
-from ...registry import PRESSES
-from ..duo import DuoAttentionPress
-from ..fastkvzip import FastKVzipPress
-from ..kvzap import KVzapPress
-from ..lukv import LUKVPress
-from ..qfilter import QFilterPress
-from ..statistics import ExpectedAttentionStatsPress
+from .learned.duo import DuoAttentionPress
+from .learned.fastkvzip import FastKVzipPress
+from .learned.kvzap import KVzapPress
+from .learned.lukv import LUKVPress
+from .learned.qfilter import QFilterPress
+from .learned.statistics import ExpectedAttentionStatsPress
+from .registry import PRESSES
 
 KINDS: dict[str, Callable[[], BasePress]] = {
     "qfilter": QFilterPress,
