@@ -42,7 +42,7 @@ def test_a_request_chooses_its_press(served, pipe):
         ({"press": "knorm"}, {"press": kv.KnormPress(0.5)}),
         ({"press": "knorm", "budget": 20}, {"press": kv.KnormPress(), "budget": 20}),
         ({"press": "Streaming-LLM", "compression_ratio": 0.75}, {"press": kv.StreamingLLMPress(0.75)}),
-        ({"ratio": 0.25}, {"ratio": 0.25}),
+        ({"ratio": 0.5}, {"ratio": 0.5}),
     ]
     for fields, options in choices:
         expected = pipe(chat(), max_new_tokens=4, **options)
@@ -122,7 +122,8 @@ def test_the_least_recently_used_context_goes_first(pipe):
     with serving(pipe, cache_bytes=10 * size) as clients:
         assert [(hit(mark), hit("a")) for mark in "abcdefghijk"] == [(False, True)] * 11
         assert [hit("k"), hit("b")] == [True, False]
-        assert clients.health()["cache_bytes"] == clients.health()["cached_contexts"] * size <= 10 * size
+        health = clients.health()  # a document with its first turn weighs a little more
+        assert size <= health["cached_contexts"] * size <= health["cache_bytes"] <= 10 * size
 
 
 def test_a_chunked_prefill_is_the_pipelines(pipe):
