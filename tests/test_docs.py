@@ -62,3 +62,12 @@ def test_the_api_reference_has_every_export_and_only_public_paths():
     modules = set(re.findall(r"kvpress_like\.([\w.]+)\.\w", page))
     assert modules <= {"press", "prefill", *make_api.MODULES}
     assert "transformers." not in page
+
+
+def test_the_way_of_a_request_names_files_and_what_they_define():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    steps = re.findall(r"^\| \d+ \| `(.+?)` \| (.+?) \|", page, re.MULTILINE)
+    assert len(steps) > 10
+    for file, names in steps:
+        source = (ROOT / "kvpress_like" / file).read_text(encoding="utf-8")
+        assert all(re.search(rf"(def|class) {name}\b", source) for name in re.findall(r"`(\w+)`", names)), file
