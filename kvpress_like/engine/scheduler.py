@@ -88,7 +88,7 @@ class Request:
 
 
 class Scheduler:
-    """`turn`, `run` and `close` are for one thread at a time; `submit` and `cancel` are for any.
+    """`submit` and `cancel` are for any thread, and the rest for one at a time.
 
     Long work is a task: a prefill with its press, a long question, a compaction or a `finish`. Under `ONE_A_STEP` it
     yields to the loop at a `pause()`, and otherwise it runs to its end. A new task passes the paused ones only if it
@@ -136,8 +136,29 @@ class Scheduler:
             if request in self.waiting:
                 self.waiting.remove(request)
 
-    def turn(self) -> list[Request]:
-        """A slice of long work, one decode step and its check. Gives the ended requests, which the next retires."""
+    def run(self) -> Iterator[list[Request]]:
+        """The decode loop. Yields after each check, with the requests that it has ended."""
+        try:
+            while self.n_rows or self.waiting:
+                ended = self.check()
+                self._retire_ended()
+                yield ended
+                ended.clear()  # their contexts go before the next is read
+                self.advance()
+        finally:
+            self.close()
+
+    def check(self) -> list[Request]:
+        """Begins each iteration: checks the new tokens for EOS and other stops. Gives the requests that have ended."""
+        for request in filter(goes_on, self.running):
+            request.row.check()
+        if ended := [request for request in self.running if not goes_on(request)]:
+            self.running[:] = filter(goes_on, self.running)
+            self._ended += ended
+        return ended
+
+    def advance(self) -> None:
+        """The rest of an iteration: a slice of long work, new requests, and one decode step."""
         # Nothing new begins as a task ends, so that its rows get their step and the task beneath its slice.
         if not (self._tasks and self._resume()):
             self._retire_ended()
@@ -146,23 +167,6 @@ class Scheduler:
         began = time.perf_counter()
         self._call_model([request for request in self._ready() if self._long_step(request) is None])
         self._step_seconds = time.perf_counter() - began
-        for request in filter(goes_on, self.running):
-            request.row.check()
-        if ended := [request for request in self.running if not goes_on(request)]:
-            self.running[:] = filter(goes_on, self.running)
-            self._ended += ended
-        return ended
-
-    def run(self) -> Iterator[list[Request]]:
-        """Take turns until no request is left. Yields after each, with the requests that it has ended."""
-        try:
-            while self.n_rows or self.waiting:
-                ended = self.turn()
-                self._retire_ended()
-                yield ended
-                ended.clear()  # their contexts go before the next is read
-        finally:
-            self.close()
 
     def finish(self, requests: Sequence[Request]) -> list[SequenceState]:
         """Run the requests to their end, and give their rows."""

@@ -100,7 +100,8 @@ class Worker:
         scheduler, swept = self.scheduler, time.monotonic()
         with closing(scheduler):
             while scheduler.n_rows or not self._stopped:
-                self._report(scheduler.turn())
+                self._report(scheduler.check())
+                scheduler.advance()
                 with scheduler.changed:
                     scheduler.changed.wait_for(
                         lambda: self._stopped or scheduler.waiting or scheduler.n_rows, SWEEP_SECONDS

@@ -132,7 +132,8 @@ def test_a_stream_of_short_requests_passes_a_long_one_and_does_not_starve_it(pip
     pausing.submit([long := work(context, 10, 4000), second := work(context, 10, 3000)])
     for _ in range(200):
         pausing.submit([work(context, 2, 300)])
-        ended += pausing.turn()
+        pausing.advance()
+        ended += pausing.check()
     pausing.close()
     assert 5 < ended.index(long) < ended.index(second) - 5
 
@@ -161,6 +162,7 @@ def test_closing_the_loop_unwinds_a_paused_shared_call(pipe, pausing):
         [*(Request(partial(make, text), [], None, text, size=50) for text in TEXTS), request(pipe, TEXT * 2)]
     )
     next(turns := pausing.run())
+    next(turns)
     assert not unwound
     turns.close()
     assert sorted(unwound) == sorted(TEXTS)

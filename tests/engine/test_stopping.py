@@ -95,7 +95,7 @@ def test_a_stop_that_starts_in_the_prompt_does_not_match():
 
 def test_streaming_holds_back_only_what_is_uncertain():
     row = answer([A, ST, B, SMILE_1, SMILE_2, ST, EOS], stop_strings="STOP")
-    assert row.chunks == ["a", "", "STb", "", "😀", "", "ST"]
+    assert row.chunks == ["", "a", "", "STb", "", "😀", "", "ST"]
 
 
 @pytest.mark.parametrize(
