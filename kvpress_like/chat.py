@@ -80,8 +80,9 @@ class Chat:
         """The answer in chunks. The turn joins the chat once they are exhausted."""
         check_names(options, TURN, "a turn of a chat: give it to chat()")
         engine, before = self._engine(), self._context
+        said: Any = question
         if not is_chat(question):
-            question = [{"role": "user", "content": parse_content(question, "the question", engine.processor)}]
+            said = [{"role": "user", "content": parse_content(question, "the question", engine.processor)}]
         given = merged(self._options, options)
         held, own = engine.adopt(before, flag(given, OTHER_WEIGHTS)), parse_reading(given)
         reading, tools = replace(self._reading, seed=own.seed, progress=own.progress), Tools.parse(given, self._tools)
@@ -90,7 +91,7 @@ class Chat:
         conversation = Conversation(
             engine, self._variant, reading, tools, thinking, flag(given, "allow_special_tokens")
         )
-        turn = conversation.turn(held, question, answer_prefix(given))
+        turn = conversation.turn(held, said, answer_prefix(given))
         conversation, context = _read(conversation, held, turn)
         margin = len(engine.prompts.encode(held.closing)) + 2  # about what the template writes after an answer
         inquiry = plan_inquiry(engine, context, [([*turn.question], params)], True, conversation.ceiling, margin)

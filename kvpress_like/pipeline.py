@@ -124,7 +124,7 @@ class KVPressTextGenerationPipeline(Pipeline):
     def chat(self, context: str | Messages | CompressedContext | None = None, **options: Any) -> Chat:
         """Start a conversation from nothing, a text, messages or a context.
 
-        It takes the options of `compress`, and those of decoding as the defaults of its turns.
+        It takes the options of `compress`, and those of decoding and of tools as the defaults of its turns.
         """
         return Chat(self._refresh, context, self._defaults, options)
 

@@ -96,7 +96,7 @@ def _after_results(engine: Engine, messages: Messages, given: Mapping[str, Any])
     source, ceiling = Source(prompt, resolve(engine.runner, variant, prompt.token_ids), reading), None
     if variant.max_cache_bytes is not None:
         source, ceiling = with_system_pinned(engine, source), SequenceCeiling(engine.growth(source.variant, reading))
-    rows = [([*turn.question], *parse_options(engine, given, tools, thinking))]
+    rows = [([*turn.question], parse_options(engine, given, tools, thinking)[0])]
     return replace(plan_inquiry(engine, source, rows, True, ceiling), tools=tools, n_calls=turn.n_calls)
 
 

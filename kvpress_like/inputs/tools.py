@@ -31,7 +31,12 @@ class Tools:
     def parse(cls, given: Mapping[str, Any], notes: Mapping[str, Any] | None = None) -> "Tools":
         """From options in OpenAI's forms. With no `tools`, they are those in the `notes` of a context."""
         tools = (notes or {}).get("tools", ()) if given.get("tools") is None else given["tools"]
-        check_type("tools", tools, list | tuple, "a list of functions, or of dicts in OpenAI's form")
+        check_type(
+            "tools",
+            tools,
+            tuple if isinstance(tools, tuple) else list,
+            "a list of functions, or of dicts in OpenAI's form",
+        )
         functions = {one["name"]: one for one in map(_function, tools)}
         mode, names, named = _choice(given.get("tool_choice") or "auto")
         if unknown := [name for name in names if name not in functions]:

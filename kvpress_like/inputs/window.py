@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from os.path import commonprefix
+from typing import Any
 
 from .excerpt import Messages
 from .history import SYSTEM, adapted, normalized
@@ -34,7 +35,10 @@ def window(messages: Messages, template: Template, thinking: bool) -> Messages:
 
 def _repeats(template: Template, thinking: bool, system: bool, calls: bool, count: int) -> bool:
     """Whether so many equal exchanges are written as a window of them is, with one stretch of text repeated."""
-    call = {"role": "assistant", "tool_calls": [{"id": "abcdefghi", "function": {"name": "a", "arguments": {"a": 1}}}]}
+    call: dict[str, Any] = {
+        "role": "assistant",
+        "tool_calls": [{"id": "abcdefghi", "name": "a", "arguments": {"a": 1}}],
+    }
     round_ = [call, {"role": "tool", "content": "c"}] * calls
     exchange = [*normalized([{"role": "user", "content": "a"}, *round_, {"role": "assistant", "content": "b"}])]
     opening, least = [{"role": "system", "content": "d"}] * system, 1 + RECENT
