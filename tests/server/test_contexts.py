@@ -116,7 +116,7 @@ def test_history_is_the_context_unless_only_the_system_message_is_to_be(served, 
 
 def test_the_least_recently_used_context_goes_first(pipe):
     def hit(mark):
-        return sent(clients, messages=chat(document=mark + TEXT))[0] > 0
+        return sent(clients, messages=chat(document=mark + TEXT), max_tokens=0)[0] > 0
 
     size = weight(pipe.compress(chat(document=f"a{TEXT}")[:1]))
     with serving(pipe, cache_bytes=10 * size) as clients:
