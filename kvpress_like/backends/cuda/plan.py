@@ -92,8 +92,10 @@ class CallShape:
         return [size + size % 2 for size in (*sizes, tiles * len(Tile._fields))]
 
     def sections(self, plan: Tensor) -> Sections:
-        ids, positions, wanted, *rest = plan.split(self.sizes)
-        return Sections(ids[: self.tokens], positions[: self.tokens], wanted[: self.wanted], *rest)
+        ids, positions, wanted, owners, tokens, tiles = plan.split(self.sizes)
+        n_tiles = (1 + self.segments) * self.tokens
+        records = tokens[: self.tokens * len(Token._fields)], tiles[: n_tiles * len(Tile._fields)]
+        return Sections(ids[: self.tokens], positions[: self.tokens], wanted[: self.wanted], owners, *records)
 
 
 class Planner:
