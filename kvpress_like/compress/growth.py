@@ -1,5 +1,6 @@
 """Growing a context: reading more tokens onto its entries, and pressing it again."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from ..model.runner import Runner, own_settings
 from ..model.vision.images import images_in
 from ..prefill import Prefill
 from ..press import Needs
+from ..selection import N_SINKS
 from ..support.memo import Clock
 from ..support.namesakes import is_users, ours
 from .ceiling import CHUNK, Ceiling
@@ -113,6 +115,9 @@ class Growth:
         if self.ceiling or budget is None or not len(turn) * 2 <= budget < self._length(grown):
             return self.extended(grown, earlier=before)
         history = self.extended(before, room=len(turn))
+        # Pinned sinks that the press has dropped are put back, even in a head that has nothing to give for them.
+        if 0 < (over := self._length(history) + len(turn) - budget - (self.variant.budget is None)) <= N_SINKS:
+            history = self.extended(history, room=len(turn) + math.ceil(over))
         with for_presses(self.runner.device):
             whole = self._added(history, turn, CHUNK, (history.recipe or Recipe()).n_pressed)
         return self.extended(whole)

@@ -37,7 +37,8 @@ def test_each_size_is_reached_in_three_ways(paper):
     ]
     assert {"Score", "Multi-turn score", "KL", "Perplexity"} <= {*table.header}
     evicted = next(one for one in summary["results"] if one["press"] == LABEL)
-    assert 0.29 < evicted["memory_share"] <= 0.3 and 0.2 < evicted["chat_peak_share"] <= 0.3
+    assert 0.29 < evicted["memory_share"] <= 0.3
+    assert 0.2 < evicted["chat_peak_share"] < 0.33  # a chat's size is set before its answers' lengths are known
     for record in records_in(folder).values():
         if record["press"] == LABEL and record["task"] != "chat_recall":
             assert record["size_bytes"] == pytest.approx(record["size_share"] * record["full_bytes"], abs=1)

@@ -137,7 +137,7 @@ def test_a_context_too_large_to_keep_is_reported(pipe):
     with serving(pipe, cache_bytes=100_000) as clients:
         assert "warnings" not in clients.post(CHAT, messages=chat(document="Hi."), max_tokens=1).json()
         for route in (CHAT, OLLAMA_CHAT):
-            [note] = clients.post(route, max_tokens=1).json()["warnings"]
+            [note] = clients.post(route, messages=chat(document=route + TEXT), max_tokens=1).json()["warnings"]
             assert "too large to keep" in note
 
 
