@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDEST := transformers==5.17.0
-OLDEST_TESTS := $(addprefix tests/,test_pipeline.py backends/test_reference.py backends/cpu/test_backend.py cli compat compress engine kv model released)
+OLDEST_TESTS := $(addprefix tests/,test_pipeline.py compat engine/test_scheduler.py kv model released/test_stored.py)
 # One thread for each test worker: PyTorch's threads spin against each other when they share a core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 

@@ -63,7 +63,6 @@ def said(role: str, content: str) -> dict[str, str]:
 async def converse(url: str, messages: list[Any], questions: list[str], n_tokens: int) -> list[Answer]:
     """Each turn is sent as soon as the last has ended."""
     answers = []
-    await ask(url, [said("system", "Be brief. " * 50), said("user", "Hello")], 2)  # one-time costs
     for question in questions:
         messages.append(said("user", question))
         answers.append(last := await ask(url, messages, n_tokens))
@@ -87,6 +86,15 @@ async def stall(url: str, messages: list[Any]) -> tuple[float, float]:
     return long.first_token, max(b - a for a, b in pairwise(times) if b > long.times[0])
 
 
+def settled_health(url: str) -> Any:
+    time.sleep(1)  # the end of a turn is stored after its reply
+    return httpx.get(f"{url}/health", trust_env=False).json()
+
+
+def warm_up(url: str) -> None:
+    asyncio.run(ask(url, [said("system", "Be brief. " * 50), said("user", "Hello")], 2))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("document", type=Path, help="a UTF-8 text of at least twice --tokens")
@@ -106,9 +114,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         flags += ["--model", arguments.model, "--context-dir", folder]
         with running_server(*flags) as (url, process):
+            warm_up(url)
+            before = settled_health(url)
             first, *later = asyncio.run(converse(url, messages, TURNS, arguments.new_tokens))
-            time.sleep(1)
-            health = httpx.get(f"{url}/health", trust_env=False).json()
+            health = settled_health(url)
             process.kill()
         waits = [answer.first_token for answer in later]
         print(f"hits: {sum(answer.cached > 0 for answer in later)} of {len(later)}")
@@ -117,9 +126,10 @@ def main() -> None:
         )
         print(f"slowest later turn: {max(waits):.3f} s")
         for name in ("cache_bytes", "disk_bytes"):
-            shares = (health[name] / answer.context_bytes for answer in (first, later[-1]))
+            shares = ((health[name] - before[name]) / answer.context_bytes for answer in (first, later[-1]))
             print("{}: {:.2f} times the first turn's context, {:.2f} times the last's".format(name, *shares))
         with running_server(*flags) as (url, _):
+            warm_up(url)
             print("after a kill and a restart:")
             asyncio.run(converse(url, messages, ["Thank you. Anything else?"], 1))
             prompts = {

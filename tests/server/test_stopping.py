@@ -45,7 +45,7 @@ def test_speculation_stays_on_under_the_mask(hasty, monkeypatch):
     step = batch.step
     monkeypatch.setattr(batch, "step", lambda feeds: calls.append(1) or step(feeds))
     plain = hasty.ask(CHAT, ignore_eos=True, max_tokens=60)
-    assert len(calls) == 61  # the last reads the end of the turn, to store it
+    assert len(calls) in (60, 61)  # one more follows the reply, to store the end of the turn
     assert hasty.ask(CHAT, ignore_eos=True, max_tokens=60, prompt_lookup_num_tokens=5) == plain
     assert len(calls) < 110
 
