@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from markdown_it import MarkdownIt
-from pypdf import PdfReader
+from pypdfium2 import PdfDocument
 
 from kvpress_like.evaluation import evaluate, write_report
 from kvpress_like.evaluation.report import charts, tables
@@ -14,6 +14,11 @@ from .conftest import records_in
 from .test_command import read_csv
 
 LABEL = r"=a_b & 50% #1 {x} ~^ \input{no} $y$ <b>|*z* [q](r)"
+
+
+def text_of(pdf):
+    with PdfDocument(pdf) as pages:
+        return "".join(page.get_textpage().get_text_range() for page in pages)
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +70,7 @@ def test_the_exports_hold_the_figures_and_keep_text_as_text(paper):
     assert f"<td>{LABEL.replace('&', '&amp;').replace('<b>', '&lt;b&gt;')}</td>" in page
     for name in ("score", "kl", "perplexity", "turns"):
         assert (folder / f"export/{name}.svg").stat().st_size
-        assert r"\input{no}" in PdfReader(folder / f"export/{name}.pdf").pages[0].extract_text()
+        assert r"\input{no}" in text_of(folder / f"export/{name}.pdf")
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
@@ -74,7 +79,7 @@ def test_the_latex_compiles(paper, tmp_path):
     start = r"\documentclass{article}\usepackage{booktabs}\usepackage{graphicx}"
     (tmp_path / "paper.tex").write_text(start + r"\begin{document}\input{summary}\end{document}")
     subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, stdin=subprocess.DEVNULL, check=True)
-    assert "quantization" in "".join(page.extract_text() for page in PdfReader(tmp_path / "paper.pdf").pages)
+    assert "quantization" in text_of(tmp_path / "paper.pdf")
 
 
 def test_points_stand_at_their_true_values_on_log_axes(paper):
