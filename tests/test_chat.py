@@ -94,6 +94,21 @@ def test_a_compaction_leaves_room_for_the_next_turns(pipe, size):
     assert len({*bases}) <= 3
 
 
+def test_a_turn_is_compacted_once_though_its_first_token_joins_the_templates_last():
+    def presses(question):
+        stages = []
+        chat = pipe.chat(TEXT, press=kv.KnormPress(), max_cache_bytes=160 * TOKEN, max_new_tokens=2)
+        for _ in range(8):
+            stages.append([])
+            chat.ask(question, progress=lambda stage, done, total: stages[-1].append((stage, done)))
+        return [turn.count(("press", 1)) for turn in stages]
+
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = TEMPLATE.replace("{{ m.content }}", "t{{ m.content }}")
+    pipe = tiny_pipeline(tokenizer=tokenizer)
+    assert max(presses("here?")) == max(presses("where?")) == 1
+
+
 def test_a_turn_that_does_not_end_leaves_the_chat_as_it_was(pipe, plain):
     def interrupt(ids, scores):
         if ids.shape[1] > before.n_tokens + 70:

@@ -255,7 +255,8 @@ class Conversation:
         self, before: CompressedContext, ids: Sequence[int], cache: SequenceCache, batch: Batch
     ) -> CompressedContext:
         """The context of the `following` ids, once an answer to `before` has ended. Its cache holds most of the new."""
-        before = self.rewound(before, ids)
+        # Where the history alone has given way to this turn, it need not do so again.
+        before = self.rewound(cache.context if cache.context.n_tokens == before.n_tokens else before, ids)
         return self.growth.after_turn(before, cache.finish(batch, before, ids[before.n_tokens :]))
 
     def following(self, turn: Turn, reply: Mapping[str, Any]) -> ContextPrompt:
