@@ -8,10 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from kvpress_like.compress.method import Method
 from kvpress_like.compress.options import PrefillOptions, check_config
 from kvpress_like.config import FITTING
-from kvpress_like.kv.config import CompressionConfig, snapshot
+from kvpress_like.kv.config import CompressionConfig
 from kvpress_like.kv.selector import Selector
+from kvpress_like.kv.stored import snapshot
 from kvpress_like.press import BasePress
 from kvpress_like.support.checks import check_type
 from kvpress_like.support.defaults import DEFAULT_RATIO, RECALL_TOKENS
@@ -134,22 +136,19 @@ def _built(spec: PressSpec) -> BasePress | None:
 
 
 def _entries(spec: PressSpec, press: Any, config: EvalConfig) -> list[Entry]:
-    own = spec.ratios is not None or spec.budgets is not None
-    if not own and (not ours(press).has_ratio or _sets_ratio(spec)):
-        return [Entry(spec, CompressionConfig(press), press.compression_ratio if ours(press).has_ratio else None)]
+    own, method = spec.ratios is not None or spec.budgets is not None, ours(press)
+    if not own and (not method.has_ratio or _sets_ratio(spec)):
+        return [Entry(spec, CompressionConfig(press), press.compression_ratio if method.has_ratio else None)]
     ratios, budgets = (spec.ratios or [], spec.budgets or []) if own else (config.ratios, config.budgets)
     sizes = [] if own else _sizes(config)
     if not ratios and not budgets and not sizes:
-        if not ours(press).has_ratio:
+        if not method.has_ratio:
             return [Entry(spec, CompressionConfig(press), None)]
         ratios = [press.compression_ratio or DEFAULT_RATIO]
     return [
-        *(Entry(spec, CompressionConfig(ours(press).with_ratio(ratio)), ratio) for ratio in ratios),
-        *(Entry(spec, CompressionConfig(ours(press).with_ratio(0.0), budget), None) for budget in budgets),
-        *(
-            Entry(spec, CompressionConfig(ours(press).with_ratio(0.0), None, s.max_cache_bytes), None, size=s)
-            for s in sizes
-        ),
+        *(Entry(spec, CompressionConfig(method.with_ratio(ratio)), ratio) for ratio in ratios),
+        *(Entry(spec, CompressionConfig(method.with_ratio(0.0), budget), None) for budget in budgets),
+        *(Entry(spec, CompressionConfig(method.with_ratio(0.0), None, s.max_cache_bytes), None, size=s) for s in sizes),
     ]
 
 
@@ -224,12 +223,12 @@ def _same_label(label: str) -> ValueError:
 def loaded_files(entries: Sequence[Entry]) -> dict[str, str]:
     """Digests of what learned presses have loaded, so that a resumed run never mixes two calibrations."""
 
-    def sources(press: BasePress) -> list[Path]:
-        own = getattr(ours(press), "source", None)
-        inner = [path for one in ours(press).inner_presses() for path in sources(one)]
+    def sources(press: Method) -> list[Path]:
+        own = getattr(press, "source", None)
+        inner = [path for one in press.members for path in sources(one)]
         return [Path(own), *inner] if isinstance(own, str | Path) and Path(own).exists() else inner
 
-    found = {entry.spec.label: sources(entry.variant.press) for entry in entries if entry.variant.press}
+    found = {entry.spec.label: sources(entry.variant.method) for entry in entries if entry.variant.press}
     return {label: _digest(paths) for label, paths in found.items() if paths}
 
 

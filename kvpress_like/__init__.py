@@ -34,6 +34,7 @@ def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f".{name}", __name__)
     if name in _HOMES:
+        __getattr__("presses")  # a saved context names its press, whose class must be known by then
         return getattr(importlib.import_module(_HOMES[name], __name__), name)
     if name == "__all__":
         return [*_HOMES, *__getattr__("presses").__all__]

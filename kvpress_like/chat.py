@@ -30,8 +30,9 @@ from .inputs.history import SYSTEM
 from .inputs.prompts import Messages
 from .inputs.tools import NAMES as TOOLS
 from .inputs.tools import Tools
-from .kv.config import CompressionConfig, snapshot
+from .kv.config import CompressionConfig
 from .kv.context import CompressedContext
+from .kv.stored import snapshot
 
 TURN = decoding.NAMES | TOOLS | {"answer_prefix", "enable_thinking", "allow_special_tokens", "progress", OTHER_WEIGHTS}
 

@@ -12,12 +12,12 @@ from .compress.recall.index import LONGEST
 from .compress.recall.recalled import LITTLE_LOST, allowance
 from .engine.params import SAMPLING
 from .kv.bits import fewer, parse_bits
-from .kv.config import CompressionConfig, StoredPress
+from .kv.config import CompressionConfig
 from .kv.context import CompressedContext
+from .kv.stored import StoredPress, rebuild
 from .model.runner import Runner
 from .press import BasePress, Needs, check_ratio
 from .presses import AdaKVPress, BitsCodec, FittedPress, KeyRerotationPress, KVzipPress, SnapKVPress
-from .presses.stored import rebuild
 from .support.defaults import DEFAULT_RATIO, RECALL_TOKENS
 from .support.namesakes import ours
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvpress_like.compress.method import Method
 from kvpress_like.layer import Layer
 from kvpress_like.press import BasePress, Needs, ScorerPress, WrapperPress
 from kvpress_like.ratio import ExactRatio
@@ -33,21 +34,21 @@ def budget_of(ratio: float) -> int | None:
 
 
 def survivors(press: BasePress, layer: Layer) -> Layer:
-    """What an inner press leaves of a layer. Of a scorer, only the scores count."""
-    if isinstance(press, ScorerPress) and not ours(press).overrides("compress"):
+    """What an adapted inner press leaves of a layer. Of a scorer, only the scores count."""
+    if isinstance(press, ScorerPress) and not press.overrides("compress"):
         return ScorerPress.press_layer(press, layer)
-    return ours(press).apply(layer)
+    return press.apply(layer)
 
 
 class Holder(BasePress):
     """Lets the presses inside it prepare for a context, in the order of its arguments."""
 
     def prepare(self, token_ids: Sequence[int]) -> tuple[BasePress, Sequence[int]]:
-        ready: dict[int, BasePress] = {}
-        for inner in self.inner_presses():
-            own, token_ids = ours(inner).prepare(token_ids)
-            if own is not inner:
-                ready[id(inner)] = own
+        ready: dict[int, Method] = {}
+        for inner in self.members:
+            own, token_ids = inner.prepare(token_ids)
+            if own is not theirs(inner):
+                ready[id(theirs(inner))] = own
         if not ready:
             return theirs(self), token_ids
 
@@ -65,12 +66,12 @@ class Rewriter(WrapperPress, Holder):
 
     @property
     def has_ratio(self) -> bool:
-        return ours(self.press).has_ratio
+        return self.inner.has_ratio
 
     @property
     def target_ratio(self) -> float:
-        return ours(self.press).target_ratio
+        return self.inner.target_ratio
 
     @property
     def chunkable(self) -> bool:
-        return ours(self.press).chunkable
+        return self.inner.chunkable

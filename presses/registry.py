@@ -10,7 +10,7 @@ from kvpress_like.kv.codec import Codec
 from kvpress_like.kv.selector import Selector
 from kvpress_like.press import BasePress
 from kvpress_like.support.checks import check_type, suggest
-from kvpress_like.support.namesakes import ours
+from kvpress_like.support.namesakes import ours, theirs
 
 from .budgets.adakv import AdaKVPress
 from .budgets.critical import CriticalAdaKVPress, CriticalKVPress
@@ -160,7 +160,9 @@ def configured(press: BasePress, name: str, compression_ratio: float | None, opt
     """Sets the options on this very press. `name` is for messages."""
     windows = options.pop(WINDOWS, False)
     for option, value in options.items():
-        owners = {field.name: one for one in reversed(ours(press).family()) for field in fields(one) if field.init}
+        owners = {
+            field.name: theirs(one) for one in reversed(ours(press).family()) for field in fields(one) if field.init
+        }
         if option not in owners:
             raise ValueError(f"the press {name!r} has no option {option!r}{suggest(option, owners)}")
         if isinstance(getattr(owners[option], option), bool):  # "no", from a command line, would count as true

@@ -93,8 +93,9 @@ def choose_press(
     max_cache_bytes: str | int | None = None,
 ) -> Any:
     """The named press at its ratio, which is the default one if no size is given. With no name the pipeline chooses."""
-    from ..compress.options import CompressionConfig, PrefillOptions, check_config
+    from ..compress.options import PrefillOptions, check_config
     from ..config import with_default_ratio
+    from ..kv.config import CompressionConfig
     from ..presses.own import build_press
     from ..support.checks import check_int, check_number, check_size
 

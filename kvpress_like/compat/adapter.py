@@ -16,12 +16,13 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
+from ..compress.method import Method
 from ..internals.transformers import attention_name
 from ..kv.entries import PLACE, Entries
+from ..kv.needs import Needs
 from ..layer import Layer, Tokens
 from ..model.blocks import project, rotary_of
 from ..model.cache import cache_in
-from ..press import BasePress, Needs, ScorerPress
 from ..support.namesakes import is_users
 from .matching import exact, ordered, traced, unmasked
 from .modules import module_of, site_of
@@ -41,7 +42,7 @@ class Given:
     """What our presses returned to it: keys, values, masked indices, and the layer that these stand for."""
 
 
-def through_score(press: ScorerPress, layer: Layer) -> Tensor:
+def through_score(press: Any, layer: Layer) -> Tensor:
     whole = _all_heads(layer)
     scores = press.score(*_arguments(whole))
     if not isinstance(scores, Tensor) or scores.shape != (1, *whole.positions.shape):
@@ -51,7 +52,7 @@ def through_score(press: ScorerPress, layer: Layer) -> Tensor:
     return scores[0, layer.heads].detach()
 
 
-def through_compress(press: BasePress, layer: Layer) -> Layer:
+def through_compress(press: Any, layer: Layer) -> Layer:
     if not layer.even:
         return _joined(layer, [through_compress(press, head) for head in layer.split_heads()])
     if not layer.width:
@@ -76,12 +77,12 @@ def through_compress(press: BasePress, layer: Layer) -> Layer:
     return result if whole is layer else list(result.split_heads())[layer.first_head]
 
 
-def as_score(press: ScorerPress, module: Any, hidden: Any, keys: Tensor, values: Tensor, _: Any, kwargs: Any) -> Tensor:
+def as_score(press: Any, module: Any, hidden: Any, keys: Tensor, values: Tensor, _: Any, kwargs: Any) -> Tensor:
     return torch.stack([press.score_layer(layer) for layer in layers_of(press, module, hidden, keys, values, kwargs)])
 
 
 def as_compress(
-    press: BasePress, module: Any, hidden: Any, keys: Tensor, values: Tensor, _: Any, kwargs: Any
+    press: Method, module: Any, hidden: Any, keys: Tensor, values: Tensor, _: Any, kwargs: Any
 ) -> tuple[Tensor, Tensor]:
     """Even heads come back shortened. Uneven ones come back whole, with `module.masked_key_indices` set."""
     if not press.own_needs & Needs.LAYERS and press.needs & (Needs.CONTEXT | Needs.STEPS):
@@ -102,7 +103,7 @@ def as_compress(
     return keys, values
 
 
-def layers_of(press: BasePress, module: Any, hidden: Any, keys: Tensor, values: Tensor, kwargs: Any) -> Iterator[Layer]:
+def layers_of(press: Method, module: Any, hidden: Any, keys: Tensor, values: Tensor, kwargs: Any) -> Iterator[Layer]:
     """A layer for each batch row. A slice is a context of its own, whose keys keep their rotation."""
     given: Given | None = vars(module).get(GIVEN)
     if given is not None and keys is given.keys and values is given.values and hidden is given.hidden:
@@ -167,7 +168,7 @@ def _places(layer: Layer, keys: Tensor) -> Tensor | None:
     return places[:1] if sound else None
 
 
-def _checked(press: BasePress, layer: Layer, result: Any) -> tuple[Tensor, Tensor]:
+def _checked(press: Method, layer: Layer, result: Any) -> tuple[Tensor, Tensor]:
     parts = result if isinstance(result, tuple | list) else [result]
     found = [tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts]
     n = found[0][2] if found and isinstance(found[0], tuple) and len(found[0]) == 4 else "n"

@@ -9,9 +9,9 @@ from ..kv.bits import fewer
 from ..kv.codes import GROUP, overhead, row_bytes
 from ..kv.config import CompressionConfig
 from ..kv.context import CompressedContext
+from ..kv.needs import Needs
 from ..kv.quantized import SHORT, rounds
 from ..model.runner import Runner
-from ..press import Needs
 from .options import PrefillOptions
 
 LEAST_BUDGET = 8  # entries per head

@@ -7,13 +7,14 @@ from typing import Any
 from ..backends.base import Backend
 from ..inputs.prompts import ContextPrompt, Prompts
 from ..kv.bits import Bits
-from ..kv.config import CompressionConfig, snapshot
+from ..kv.config import CompressionConfig
 from ..kv.context import CompressedContext
 from ..kv.identity import ModelIdentity
+from ..kv.needs import Needs
 from ..kv.segments import Layers
+from ..kv.stored import snapshot
 from ..model.runner import Runner
 from ..prefill import Prefill
-from ..press import Needs
 from ..support.memo import Clock
 from .ceiling import Ceiling, sized
 from .contexts import entries_of, holding
@@ -43,7 +44,7 @@ class Compressor:
         """
         check_config(config, options)
         if config.max_cache_bytes is not None:
-            Ceiling(backend_for(self.backend, config.press).runner, config).check(n_tokens)
+            Ceiling(backend_for(self.backend, config.method).runner, config).check(n_tokens)
         config, options = self.sized(config, options, n_tokens)
         target, start = config.final_budget(n_tokens), 0 if base is None else base.next_position
         reach = start + n_tokens - (0 if base is None else base.n_tokens)
@@ -58,7 +59,7 @@ class Compressor:
     def sized(
         self, config: CompressionConfig, options: PrefillOptions, n_tokens: int, budgeted: bool = False
     ) -> tuple[CompressionConfig, PrefillOptions]:
-        return sized(backend_for(self.backend, config.press).runner, config, options, n_tokens, budgeted)
+        return sized(backend_for(self.backend, config.method).runner, config, options, n_tokens, budgeted)
 
     def compress(
         self, prompt: ContextPrompt, configs: Sequence[CompressionConfig], options: PrefillOptions, clock: Clock
@@ -69,13 +70,13 @@ class Compressor:
             press, ids = config.method.prepare(prompt.token_ids) if config.press else (None, prompt.token_ids)
             fixed, reading = self.sized(replace(config, press=press), options, len(ids), bool(options.n_pinned))
             size = reading.chunk_size if reading.chunk_size is not None and reading.chunk_size < len(ids) else None
-            latents = backend_for(self.backend, press).runner.holds_latents
+            latents = backend_for(self.backend, fixed.method).runner.holds_latents
             groups.setdefault((tuple(ids), size, size and i, latents, config.needs & Needs.WINDOWS), {})[i] = fixed
         results = {}
         for (ids, size, *_), group in groups.items():
             # In chunks, a ratio becomes the final budget at once: the peak is the same, and early chunks lose less.
             ways = [replace(one, budget=one.final_budget(len(ids))) if size else one for one in group.values()]
-            backend, budget = backend_for(self.backend, ways[0].press), ways[0].budget
+            backend, budget = backend_for(self.backend, ways[0].method), ways[0].budget
             moved = size and budget is not None and ways[0].needs & Needs.NEW_POSITIONS
             reach = min(len(ids), (budget or 0) + (size or 0)) if moved else len(ids)
             rope_length = backend.runner.rope_lengths.at(max(reach, options.rope_length))

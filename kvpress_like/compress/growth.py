@@ -9,14 +9,15 @@ import torch
 
 from ..backends.base import Backend
 from ..kv.bits import Bits, fewer
-from ..kv.config import CompressionConfig, snapshot
+from ..kv.config import CompressionConfig
 from ..kv.context import CompressedContext
 from ..kv.entries import PLACE
+from ..kv.needs import Needs
 from ..kv.quantized import rounds
+from ..kv.stored import snapshot
 from ..model.runner import Runner, own_settings
 from ..model.vision.images import images_in
 from ..prefill import Prefill
-from ..press import Needs
 from ..support.memo import Clock
 from ..support.namesakes import is_users
 from .ceiling import CHUNK, LEAST_BUDGET, LONGEST_TAIL, TAIL_SHARE, Ceiling
@@ -54,7 +55,7 @@ class Growth:
 
     @cached_property
     def backend(self) -> Backend:
-        return backend_for(self.compressor.backend, self.config.press)
+        return backend_for(self.compressor.backend, self.config.method)
 
     @property
     def runner(self) -> Runner:
@@ -214,7 +215,7 @@ class Growth:
             return prefill
         if not (sized.needs & Needs.LAYERS or sized.takes_notes):
             return after_prefill(sized, prefill)
-        if (count := n_queries(sized.press)) is None:
+        if (count := n_queries(sized.method)) is None:
             count = new if sized.budget is None else max(new, LEAST_QUERIES)
             if not sized.takes_notes:
                 count = min(count, max(CHUNK, int(mean_length(prefill))))

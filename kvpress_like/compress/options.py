@@ -7,8 +7,8 @@ from typing import Any
 from ..kv.codec import Codec
 from ..kv.config import CompressionConfig
 from ..prefill import Progress, no_progress
-from ..press import BasePress
 from ..support.checks import check_int, check_type
+from .method import Method
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def check_config(config: CompressionConfig, options: PrefillOptions) -> None:
     """Refuse arguments that make no sense together, whatever the model and the text."""
     press, name = config.method, type(config.press).__name__
     if press is not None:
-        check_type("press", press, BasePress, "a press such as SnapKVPress(0.5), or None")
+        check_type("press", press, Method, "a press such as SnapKVPress(0.5), or None")
         press.validate_all()
     if config.codec is not None:
         check_type("codec", config.codec, Codec, "a codec such as KIVICodec(), or None")

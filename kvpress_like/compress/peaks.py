@@ -6,9 +6,9 @@ process does. docs/results.md sets it beside the measured growth of a process.
 
 from ..backends.reference.partial import BLOCK_ELEMENTS
 from ..kv.config import CompressionConfig
+from ..kv.needs import Needs
 from ..model.activations import activation_bytes, compute_size
 from ..model.runner import Runner
-from ..press import Needs
 from .ceiling import Ceiling
 from .pressing import n_queries
 
@@ -25,7 +25,7 @@ def peaks(
     prefill = held + layer * compute_size(runner) + activation_bytes(runner, chunk)
     if sized.press is None or (n_kept == n_tokens and sized.method.has_ratio):
         return {"prefill_peak_bytes": prefill, "press_peak_bytes": 0}
-    n_rows = n_seen if sized.needs & Needs.CONTEXT or (count := n_queries(sized.press)) is None else count
+    n_rows = n_seen if sized.needs & Needs.CONTEXT or (count := n_queries(sized.method)) is None else count
     logits = n_rows * n_seen * max((spec.n_heads * spec.group for spec in runner.specs), default=0)
     scoring = 4 * (layer + min(logits, BLOCK_ELEMENTS[runner.device.type == "cpu"]))
     working = scoring + sized.method.working_bytes(runner, chunk or n_seen, n_kept / max(1, n_tokens))

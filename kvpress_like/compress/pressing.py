@@ -6,23 +6,24 @@ from typing import Any
 
 from ..backends.base import Backend
 from ..kv.config import CompressionConfig
+from ..kv.needs import Needs
 from ..layer import Layer
 from ..model.runner import Runner
 from ..model.vision.images import images_in
 from ..prefill import Prefill
-from ..press import BasePress, Needs
-from ..support.namesakes import is_users, ours
+from ..support.namesakes import is_users
+from .method import Method
 from .pinning import beside_pins, with_pins, without_pins
 
 PER_LAYER = Needs.LAYERS | Needs.STEPS  # a press that acts while decoding may need marks from the prefill
 
 
-def backend_for(backend: Backend, press: BasePress | None) -> Backend:
+def backend_for(backend: Backend, press: Method | None) -> Backend:
     """The one whose runner holds and presses the layers as this press needs them."""
     if press is None:
         return backend
-    backend = backend.expanded() if ours(press).needs_heads else backend
-    return backend.with_windows() if ours(press).needs & Needs.WINDOWS else backend
+    backend = backend.expanded() if press.needs_heads else backend
+    return backend.with_windows() if press.needs & Needs.WINDOWS else backend
 
 
 def after_layer(config: CompressionConfig, layer: Layer, n_pinned: int = 0) -> Layer:
@@ -70,9 +71,9 @@ def _press_context(config: CompressionConfig, prefill: Prefill, n_pinned: int) -
     return replace(kept, n_opening=prefill.n_opening)
 
 
-def after_step(press: BasePress, layer: Layer, state: dict[str, Any]) -> Layer:
+def after_step(press: Method, layer: Layer, state: dict[str, Any]) -> Layer:
     """Once a layer of a decode call has attended."""
-    return ours(press).press_step(ours(press).noted(layer), state)
+    return press.press_step(press.noted(layer), state)
 
 
 def check_grid(runner: Runner, config: CompressionConfig, token_ids: Sequence[int]) -> None:
@@ -97,15 +98,15 @@ def mean_length(prefill: Prefill) -> float:
     return sum(lengths) / max(1, len(lengths))
 
 
-def n_queries(press: BasePress) -> int | None:
+def n_queries(press: Method) -> int | None:
     """How many of the latest tokens a press must be shown; None for all that are new.
 
     A user's press may read more than it or its base class says.
     """
-    counts = [None if is_users(one) else ours(one).query_window for one in ours(press).family()]
+    counts = [None if is_users(one) else one.query_window for one in press.family()]
     return None if None in counts else max(filter(None, counts), default=0)
 
 
-def may_sleep(press: BasePress) -> bool:
+def may_sleep(press: Method) -> bool:
     """Whether its `wakes` can be trusted: a user's `press_step` is called after each model call."""
-    return not any(is_users(one) and ours(one).needs & Needs.STEPS for one in ours(press).family())
+    return not any(is_users(one) and one.needs & Needs.STEPS for one in press.family())

@@ -9,13 +9,13 @@ from torch import Tensor
 from ..kv.config import CompressionConfig
 from ..kv.context import CompressedContext
 from ..kv.entries import Entries
+from ..kv.needs import Needs
 from ..kv.quantized import StoredEntries, following, quantize
 from ..layer import Layer
 from ..model.attention import Call
 from ..model.runner import Runner
 from ..model.vision.images import chunk_end, images_in
 from ..prefill import Prefill, Reader
-from ..press import Needs
 from ..support.memo import Clock
 from .options import Timing
 from .pressing import PER_LAYER, after_layer, after_prefill

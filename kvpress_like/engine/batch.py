@@ -14,6 +14,7 @@ from ..backends.reference import ReferenceBackend
 from ..backends.reference.selecting import Selection
 from ..backends.tails import Span, Tails
 from ..compress.contexts import Tail, entries_of, holding, segments_of
+from ..compress.method import Method
 from ..compress.pressing import after_step, backend_for
 from ..kv.context import CompressedContext
 from ..kv.entries import Entries
@@ -21,7 +22,6 @@ from ..kv.state import State
 from ..model.attention import Call, RowState
 from ..model.runner import own_settings
 from ..prefill import Reader
-from ..press import BasePress
 from ..support.pausing import may_pause, pause
 
 PIECE_TOKENS = 512  # a longer question runs in pieces, which bounds its mask
@@ -195,10 +195,10 @@ class Batch:
             rope_lengths.append((len(ids) - first, self._rope_length(one)))
             states.append(RowState(len(ids) - first, one.state_at(kept), one.new_state))
             place = context.end + kept, positions[first], self._rope_length(one)
-            runner = backend_for(self.backend, context.decode_press).runner
+            runner = backend_for(self.backend, context.step_press).runner
             reader = Reader(runner, self.backend, *place, one.seed, slice(first, len(ids)))
             layers = list(entries_of(self.runner, context, self.tail(one.sequence, kept)))
-            sequences.append((context.decode_press, waking, reader, layers))
+            sequences.append((context.step_press, waking, reader, layers))
 
         def attend(index: int, call: Call) -> Tensor:
             return torch.cat([self._press(index, call, *sequence) for sequence in sequences], 2)
@@ -211,7 +211,7 @@ class Batch:
         yield [one for one, _ in inputs for _ in range(one.n_logits)], logits
 
     def _press(
-        self, index: int, call: Call, press: BasePress, waking: Waking, reader: Reader, layers: list[Entries]
+        self, index: int, call: Call, press: Method, waking: Waking, reader: Reader, layers: list[Entries]
     ) -> Tensor:
         output, entries = reader.read(index, call, layers[index])
         if (holder := self.runner.holders[index]) != index:

@@ -9,14 +9,13 @@ from ..backends.reference.selecting import Selection
 from ..compress.ceiling import Ceiling
 from ..compress.contexts import entries_of, holding, n_shared
 from ..compress.growth import Growth
+from ..compress.method import Step
 from ..compress.pressing import may_sleep, n_queries
 from ..compress.recall.recalled import NOTHING, Recalled
 from ..kv.context import CompressedContext
 from ..kv.needs import Needs
 from ..kv.selector import Selector
 from ..kv.state import State
-from ..press import Step
-from ..support.namesakes import ours
 from .batch import Batch, StepInput, Waking
 
 
@@ -187,7 +186,7 @@ class SequenceCache:
         added, calls = self.n_tail + len(tokens), (*self._calls, len(tokens))
         lengths = (context.layers.mean_length([number]) + added for number in context.layers)
         steps = (Step(length, context.end + added, tokens, len(calls)) for length in lengths)
-        if may_sleep(press) and not any(map(ours(press).wakes, steps, self._states)):
+        if may_sleep(press) and not any(map(press.wakes, steps, self._states)):
             return None
         count = n_queries(press)
         n_again = self.n_tail if count is None else max(0, min(self.n_tail, count - len(tokens)))

@@ -19,6 +19,7 @@ from ..compress.contexts import can_cut, cut, growing, held_by
 from ..compress.encoding import encoded, ropes
 from ..compress.growth import OUTLAST, REPLAY_ROOM, Growth, check_unseen_images, for_presses
 from ..compress.joining import join
+from ..compress.method import Method
 from ..compress.options import PrefillOptions, Timing
 from ..compress.pressing import backend_for, check_grid
 from ..compress.recall.in_place import has_places
@@ -28,6 +29,7 @@ from ..inputs.turn_end import turn_ends
 from ..kv.config import CompressionConfig
 from ..kv.context import CompressedContext
 from ..kv.encoded import with_ropes
+from ..kv.needs import Needs
 from ..kv.quantized import StoredEntries
 from ..kv.segments import Layers
 from ..kv.texts import texts_before
@@ -37,10 +39,8 @@ from ..model.layers.mixers import adopt_state
 from ..model.parity import examine, verify_hooks
 from ..model.runner import Runner, own_settings
 from ..model.vision.processor import ImageProcessor
-from ..press import BasePress, Needs
 from ..support.errors import not_finite
 from ..support.memo import Clock
-from ..support.namesakes import ours
 from .batch import Batch
 from .cache import SequenceCache, SequenceCeiling
 from .forcing import forced
@@ -221,16 +221,16 @@ class Engine:
 
     def growth(self, config: CompressionConfig, options: PrefillOptions | None = None) -> Growth:
         """With its press ready for this model."""
-        if (press := config.press) is not None:
+        if (press := config.method) is not None:
             press.post_init_from_model(self.model)
             backend_for(self.backend, press).runner.warn_if_all_windows()
-        if press is not None and ours(press).needs_heads:
+        if press is not None and press.needs_heads:
             self.runner.warn_if_expanded(f"{type(press).__name__} needs each head's own keys and values")
         elif self.runner.batched and not self.runner.holds_latents:
             self.runner.warn_if_expanded("the model has a hook on kv_b_proj, or layers that share keys")
         return Growth(self._compressor, config, options or PrefillOptions())
 
-    def under(self, context: CompressedContext, decode_press: BasePress) -> CompressedContext:
+    def under(self, context: CompressedContext, decode_press: Method) -> CompressedContext:
         """An adopted context, to be answered under this press."""
         runner = self.growth(CompressionConfig(decode_press)).on(context).runner
         return replace(held_by(runner, context), decode_press=decode_press)

@@ -123,7 +123,7 @@ def _built(
     n_new = sum(len(prompt.token_ids) - n_opening for prompt in new.values())
     n_tokens, limit = n_opening + n_kept + n_new, engine.runner.position_limit
     config = resolve(engine.runner, config, [0] * n_tokens, n_more=REPLAY_ROOM)
-    runner = backend_for(engine.backend, config.press).runner
+    runner = backend_for(engine.backend, config.method).runner
     closes_gaps = bool(config.needs & Needs.NEW_POSITIONS) or (limit is not None and n_tokens > limit)
     engine.check(config, reading, n_tokens if not closes_gaps or config.max_cache_bytes else 0)
     sized = _sized(runner, config, n_tokens)

@@ -18,7 +18,7 @@ from ..inputs.prompts import Context, Messages, chat_images
 from ..inputs.tools import Tools
 from ..kv.config import CompressionConfig
 from ..kv.context import CompressedContext
-from ..press import Needs
+from ..kv.needs import Needs
 from ..support.checks import check_type, suggest
 from ..support.namesakes import ours
 from .conversation import Conversation

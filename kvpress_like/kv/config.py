@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 import numbers
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..ratio import n_kept, ratio_for
 from ..support.checks import check_size
-from ..support.namesakes import ours
+from ..support.namesakes import at_ratio, ours
 from .bits import parse_bits
-from .codec import Codec
 from .needs import Needs
-
-
-@dataclass(frozen=True)
-class StoredPress:
-    """A press as a file or a pickle has it, until it is needed."""
-
-    description: Any
-    """From `describe`, at a ratio of 0; or just its class's name, if it cannot be described."""
-    target_ratio: float | None
-    has_ratio = True
+from .stored import StoredPress, describe, snapshot
 
 
 @dataclass(frozen=True)
@@ -65,7 +53,7 @@ class CompressionConfig:
     @property
     def family(self) -> list[Any]:
         """The press and all those inside it."""
-        return [] if self.press is None else list(map(ours, self.method.family()))
+        return [] if self.press is None else self.method.family()
 
     @property
     def takes_notes(self) -> bool:
@@ -99,7 +87,7 @@ class CompressionConfig:
 
     def at(self, length: float) -> Any:
         """The `method` for heads of this mean length."""
-        return self.method if self.budget is None else ours(self.method.with_ratio(ratio_for(length, self.budget)))
+        return self.method if self.budget is None else at_ratio(self.press, ratio_for(length, self.budget))
 
     def remembered(self) -> CompressionConfig:
         """As a context keeps it. The entries have their own bits or codec."""
@@ -128,32 +116,3 @@ class CompressionConfig:
 
 Variant = CompressionConfig
 """Its public name: one of the ways of `pipe.compress_many`."""
-
-
-def describe(value: Any, exact: bool = False) -> Any:
-    """A press or a codec as JSON: its class's name and its arguments. With `exact` it may have no other attributes."""
-    if (hasattr(value, "press_step") or isinstance(value, Codec)) and is_dataclass(value):
-        if exact and (others := vars(value).keys() - {field.name for field in fields(value)}):
-            raise ValueError(f"has the attribute {min(others)}")
-        given = (field.name for field in fields(value) if field.init)
-        arguments = {name: describe(getattr(value, name, ...), exact) for name in given}
-        return {"press": type(value).__name__, "arguments": arguments}
-    if isinstance(value, list | tuple):
-        return [describe(item, exact) for item in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if not isinstance(value, int | float | str | None):
-        raise ValueError(f"holds a {type(value).__name__}")
-    return value
-
-
-def snapshot(value: Any, with_state: bool = False) -> Any:
-    """A copy of a press that reassigning its arguments does not reach; `with_state`, nor does filling its dicts."""
-    if hasattr(type(value), "press_step"):
-        value = copy.copy(value)
-        vars(value).update({name: snapshot(item, with_state) for name, item in vars(value).items()})
-    elif isinstance(value, list) or (with_state and isinstance(value, dict)):
-        value = copy.copy(value)
-        for key in range(len(value)) if isinstance(value, list) else value:
-            value[key] = snapshot(value[key], with_state)
-    return value

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ..support.namesakes import ours
 from . import file
 from .bits import Bits
 from .codec import Codec
@@ -19,6 +20,7 @@ from .encoded import with_codec
 from .identity import ModelIdentity
 from .segments import Layers
 from .state import State, state_bytes
+from .stored import rebuild, rebuild_codec
 from .texts import Text
 
 
@@ -96,8 +98,8 @@ class CompressedContext:
 
     @property
     def step_press(self) -> Any:
-        """The press that the engine has to call after decode steps."""
-        return self.decode_press
+        """The press that the engine has to call after decode steps, adapted."""
+        return ours(self.decode_press)
 
     @property
     def n_tokens(self) -> int:
@@ -198,8 +200,6 @@ class CompressedContext:
     @staticmethod
     def load(path: str | os.PathLike[str]) -> CompressedContext:
         """Read onto the CPU. The pipeline that is given it checks that the model is the one that made it."""
-        from ..presses.stored import rebuild, rebuild_codec
-
         fields = file.read(path)
         if (codec := fields.pop("codec")) is not None:
             fields["layers"] = with_codec(fields["layers"], rebuild_codec(codec, path))

@@ -16,11 +16,12 @@ from torch import Tensor
 from ..support.files import replacing
 from .codec import Codec
 from .codes import Codes
-from .config import CompressionConfig, describe
+from .config import CompressionConfig
 from .encoded import EncodedEntries
 from .entries import Absent, Entries
 from .identity import ModelIdentity
 from .quantized import QuantizedEntries, StoredEntries
+from .stored import describe
 from .texts import Text
 
 FORMAT = "kvpress_like.context"

@@ -13,8 +13,9 @@ from .cache import cache_in, fork
 from .layers.mixers import find_mixers, state_in
 from .layers.probe import MODEL_ERRORS, probe_layers
 from .layers.temperature import reads_cache_length
-from .runner import Attend, Change, ModelInfo, Runner, own_settings
+from .runner import Change, ModelInfo, Runner, own_settings
 from .shadow import body_of, foreign_code, shadow_of
+from .sharing import Attend
 from .weights.foreign import finish_loading
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}

@@ -49,11 +49,7 @@ def _named(name: str, ratio: float | None) -> BasePress | None:
     press = make_press(name, ratio)
     if press is None:
         return None
-    if _needs_setup(press):
+    # `post_init_from_model` is where presses download, and a client must not be able to start that.
+    if any(one.overrides("post_init_from_model") for one in press.family()):
         raise ValueError(f"{name} loads files or changes the model, so it needs a server started with --press {name}")
     return with_default_ratio(press)
-
-
-def _needs_setup(press: BasePress) -> bool:
-    """`post_init_from_model` is where presses download, and a client must not be able to start that."""
-    return ours(press).overrides("post_init_from_model") or any(map(_needs_setup, ours(press).inner_presses()))

@@ -4,7 +4,7 @@ kvpress's classes have few names, so a subclass written for them may use any oth
 public, so they cannot be renamed. So `press.scores` is the user's, if there is one, and `ours(press).scores` is ours,
 unless the user's has the form of ours and is therefore an override. The package follows three rules:
 
-- Ask a press for a name that kvpress lacks through `ours(press)`.
+- A press is adapted where it comes in: by `CompressionConfig.method`, by a wrapper's `Adapted` member, or by `ours`.
 - In our methods `self` is that view already, except in those that a kvpress subclass reaches through `super()`:
   `KVPRESS_NAMES` and `__post_init__`. They write `ours(self)`.
 - Keep and return the press itself, `theirs(self)`, and never a view.
@@ -20,7 +20,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import field, fields, is_dataclass
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 Press = TypeVar("Press")
 
@@ -41,6 +41,23 @@ def ours(press: Press) -> Press:
     """The press as this package sees it. Anything but a user's press comes back as it is."""
     view = getattr(type(press), "_kvpress_like_view", None)
     return press if view is None else view(press)
+
+
+class Adapted(Generic[Press]):
+    """A member of a wrapper, which gives the press or the presses of another member through `ours`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, wrapper: Any, owner: type | None = None) -> Press:
+        held: Any = self if wrapper is None else getattr(wrapper, self.name)
+        held = held() if inspect.ismethod(held) else held
+        return [*map(ours, held)] if isinstance(held, list | tuple) else ours(held)  # type: ignore[return-value]
+
+
+def at_ratio(press: Press, ratio: float) -> Press:
+    """An adapted copy that removes this fraction."""
+    return ours(ours(press).with_ratio(ratio))  # type: ignore[attr-defined]
 
 
 def is_users(press: Any) -> bool:

@@ -10,7 +10,6 @@ from kvpress_like.press import WrapperPress
 from kvpress_like.ratio import n_kept
 from kvpress_like.selection import best, share_out
 from kvpress_like.support.checks import check_number
-from kvpress_like.support.namesakes import ours
 
 
 @dataclass
@@ -35,7 +34,7 @@ class AdaKVPress(WrapperPress):
 
     def choose(self, layer: Layer) -> Tensor:
         """A mask [H, N] of what stays."""
-        scores = ours(self.press).scores(layer)
+        scores = self.inner.scores(layer)
         return best(scores, self.head_budgets(layer, scores)[0])
 
     def press_layer(self, layer: Layer) -> Layer:

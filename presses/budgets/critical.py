@@ -12,7 +12,6 @@ from kvpress_like.layer import Layer
 from kvpress_like.press import ScorerPress, WrapperPress
 from kvpress_like.selection import best
 from kvpress_like.support.checks import check_number
-from kvpress_like.support.namesakes import ours
 
 from ..reconstruction.projection import projected_l1_norms
 from ..scorers.expected import ExpectedAttentionPress
@@ -68,7 +67,7 @@ class CriticalKVPress(WrapperPress, ScorerPress):  # type: ignore[misc]
     def score_layer(self, layer: Layer) -> Tensor:
         share = self.first_stage_ratio
         first_stage = max(1, int((1 - self.compression_ratio) * layer.width * share)) if share else 0
-        return two_stage_scores(layer, ours(self.press).scores(layer), first_stage, self.epsilon)
+        return two_stage_scores(layer, self.inner.scores(layer), first_stage, self.epsilon)
 
     @staticmethod
     def vwl1norm(values: Tensor, module: nn.Module) -> Tensor:
@@ -97,7 +96,7 @@ class CriticalAdaKVPress(AdaKVPress):
         check_stages(self.epsilon, self.first_stage_ratio)
 
     def choose(self, layer: Layer) -> Tensor:
-        scores = ours(self.press).scores(layer)
+        scores = self.inner.scores(layer)
         budgets, safe = self.head_budgets(layer, scores)
         first_stage = [max(safe, int(budget * self.first_stage_ratio)) for budget in budgets]
         return best(two_stage_scores(layer, scores, first_stage, self.epsilon), budgets)

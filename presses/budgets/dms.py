@@ -9,7 +9,7 @@ from torch import nn
 from kvpress_like.layer import Layer
 from kvpress_like.press import Needs, ScorerPress
 from kvpress_like.support.checks import check_int, check_number, check_type
-from kvpress_like.support.namesakes import ours
+from kvpress_like.support.namesakes import Adapted
 
 from ..measured import MeasuredPress
 
@@ -34,13 +34,14 @@ class DMSPress(MeasuredPress):
     entry_bytes = 1
     query_window = None
     heads_agree = True
+    inner = Adapted[ScorerPress]("press")
 
     def validate(self) -> None:
         check_type("DMSPress's press", self.press, ScorerPress, "a ScorerPress")
         if self.threshold is not None:  # it may be assigned after construction
             check_number("threshold", self.threshold)
         check_int("sliding_window_size", self.sliding_window_size)
-        if self.decoding and not ours(self.press).chunkable:
+        if self.decoding and not self.inner.chunkable:
             raise ValueError(f"{type(self.press).__name__} needs a whole prefill, so it cannot score while decoding")
 
     def post_init_from_model(self, model: nn.Module) -> None:
@@ -54,7 +55,7 @@ class DMSPress(MeasuredPress):
 
     @property
     def chunkable(self) -> bool:
-        return ours(self.press).chunkable
+        return self.inner.chunkable
 
     @property
     def compression_ratios(self) -> dict[int, float]:
@@ -65,7 +66,7 @@ class DMSPress(MeasuredPress):
         assert self.threshold is not None
         fresh = (layer.positions >= layer.tokens.positions[0]) & layer.present
         part = layer.keep(fresh)
-        low = (ours(self.press).scores(part) < self.threshold)[part.present]
+        low = (self.inner.scores(part) < self.threshold)[part.present]
         mark, none = f"{DOOMED}_{self.sliding_window_size}", torch.zeros_like(fresh)
         doomed = none.masked_scatter(fresh, low) | layer.marks.get(mark, none) | layer.marks.get(DOOMED, none)
         in_window = layer.positions >= layer.n_seen - self.sliding_window_size

@@ -9,7 +9,7 @@ from typing import Any
 from kvpress_like.layer import Layer
 from kvpress_like.press import BasePress, Needs
 from kvpress_like.support.checks import check_int, check_number
-from kvpress_like.support.namesakes import ours
+from kvpress_like.support.namesakes import Adapted, at_ratio
 
 from ..measured import MeasuredPress
 from ..nesting import Holder, check_inner
@@ -24,10 +24,11 @@ class PerLayerCompressionPress(Holder):
     compression_ratios: Sequence[float]
 
     heads_agree = True
+    inner = Adapted[BasePress]("press")
 
     def validate(self) -> None:
         check_inner(self, self.press, Needs.CONTEXT | Needs.STEPS)
-        ours(self.press).with_ratio(0.0)  # refuses a press that has no ratio
+        self.inner.with_ratio(0.0)  # refuses a press that has no ratio
         if isinstance(self.compression_ratios, str | dict) or not hasattr(self.compression_ratios, "__len__"):
             raise TypeError(f"compression_ratios must be a list of ratios, not {self.compression_ratios!r}")
         if not len(self.compression_ratios):
@@ -46,7 +47,7 @@ class PerLayerCompressionPress(Holder):
         return fmean(self.compression_ratios)
 
     def press_layer(self, layer: Layer) -> Layer:
-        return ours(ours(self.press).with_ratio(float(self.compression_ratios[layer.site.index]))).apply(layer)
+        return at_ratio(self.press, float(self.compression_ratios[layer.site.index])).apply(layer)
 
 
 @dataclass

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvpress_like.compress.method import Step
 from kvpress_like.layer import Layer, Tokens
-from kvpress_like.press import ScorerPress, Step
+from kvpress_like.press import ScorerPress
 from kvpress_like.ratio import ratio_for
 from kvpress_like.selection import best, descending
 from kvpress_like.support.checks import check_int
-from kvpress_like.support.namesakes import ours
+from kvpress_like.support.namesakes import at_ratio
 
 from ..budgets.adakv import AdaKVPress
 from ..pooling import Pool
@@ -51,11 +52,11 @@ class CAMPress(DecodingPress):
 
     def choose(self, layer: Layer) -> tuple[Tensor, Tensor]:
         """Scores [H, N], and a mask of what stays: the same tokens in all heads, unless the base press is AdaKV."""
-        base = ours(self.base_press).with_ratio(ratio_for(layer.length, self.target_size))
+        base = at_ratio(self.base_press, ratio_for(layer.length, self.target_size))
         if isinstance(base, AdaKVPress):
-            return ours(base.press).scores(layer), ours(base).choose(layer)
+            return base.inner.scores(layer), base.choose(layer)
         assert isinstance(base, ScorerPress)
-        scores = Pool(layer).shared(ours(base).scores(layer)).masked_fill(~layer.present, -torch.inf)
+        scores = Pool(layer).shared(base.scores(layer)).masked_fill(~layer.present, -torch.inf)
         return scores, best(scores, self.target_size)
 
     def evict(self, layer: Layer, steps: int) -> Layer:

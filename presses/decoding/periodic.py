@@ -4,12 +4,13 @@ import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kvpress_like.compress.method import Step
 from kvpress_like.compress.pressing import n_queries
 from kvpress_like.layer import Layer, Tokens
-from kvpress_like.press import BasePress, Needs, Step, check_ratio
+from kvpress_like.press import BasePress, Needs, check_ratio
 from kvpress_like.ratio import n_kept, ratio_for
 from kvpress_like.support.checks import check_int
-from kvpress_like.support.namesakes import ours
+from kvpress_like.support.namesakes import at_ratio, ours
 
 from ..nesting import check_inner, survivors
 
@@ -70,7 +71,7 @@ class DecodingPress(BasePress):
         return layer
 
     def press_layer(self, layer: Layer) -> Layer:
-        return survivors(ours(self.base_press).with_ratio(ratio_for(layer.length, self.target(layer))), layer)
+        return survivors(at_ratio(self.base_press, ratio_for(layer.length, self.target(layer))), layer)
 
     def press_step(self, layer: Layer, state: dict[str, Any]) -> Layer:
         steps = state["steps"] = state.get("steps", 0) + (len(layer.calls) or 1)

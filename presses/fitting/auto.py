@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from kvpress_like.model.runner import Runner
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import BasePress, Needs
 from kvpress_like.support.checks import check_int, check_number
-from kvpress_like.support.namesakes import ours
+from kvpress_like.support.namesakes import Adapted, at_ratio
 
 from .fitted import FittedPress, check_selection
 from .probing import Probe, answer_probes, copy_probes, divergences, probe_prompts
@@ -39,6 +40,7 @@ class AutoPress(BasePress):
 
     own_needs = Needs.CONTEXT
     heads_agree = True
+    inner = Adapted[Any]("press")
 
     def validate(self) -> None:
         check_number("max_kl", self.max_kl, 0, ends="[)")
@@ -53,7 +55,7 @@ class AutoPress(BasePress):
     def check_room(self, prefill: Prefill) -> None:
         if self.max_kl:
             probe_prompts(prefill, self.n_probes, self.probe_length)
-            ours(ours(self.press).with_ratio(max(self.candidates))).check_room(prefill)
+            at_ratio(self.press, max(self.candidates)).check_room(prefill)
 
     def working_bytes(self, runner: Runner, n_tokens: int, share: float) -> int:
         """The rounds share the fit's targets, and the first holds its candidates together."""
@@ -119,9 +121,9 @@ class AutoPress(BasePress):
             if not any(ratios):
                 pressed = [prefill.with_layers({})]
             elif isinstance(self.press, FittedPress):
-                pressed = ours(self.press).at_ratios(prefill, ratios)
+                pressed = self.inner.at_ratios(prefill, ratios)
             else:
-                pressed = [ours(ours(self.press).with_ratio(ratio)).press_context(prefill) for ratio in ratios]
+                pressed = [at_ratio(self.press, ratio).press_context(prefill) for ratio in ratios]
             return {ratio: (one, kl(one)) for ratio, one in zip(ratios, pressed, strict=True)}
 
         return prefill.memo.get((self.settings("max_kl"), prefill.bits, *ratios), measure)

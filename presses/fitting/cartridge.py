@@ -15,7 +15,7 @@ from kvpress_like.model.runner import Runner
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import BasePress, Needs, check_ratio
 from kvpress_like.support.checks import check_int, check_number
-from kvpress_like.support.namesakes import ours
+from kvpress_like.support.namesakes import at_ratio
 
 from ..reconstruction.kvgrad import frozen
 from .fitted import FittedPress, check_selection
@@ -56,7 +56,7 @@ class CartridgePress(BasePress):
 
     def check_room(self, prefill: Prefill) -> None:
         self._prompts(prefill)
-        ours(ours(self.press).with_ratio(self.compression_ratio)).check_room(prefill)
+        at_ratio(self.press, self.compression_ratio).check_room(prefill)
 
     def working_bytes(self, runner: Runner, n_tokens: int, share: float) -> int:
         logits = WRITTEN_TOGETHER * self.answer_length * runner.config.vocab_size
@@ -66,7 +66,7 @@ class CartridgePress(BasePress):
         return max(super().working_bytes(runner, n_tokens, share), 8 * logits, training)
 
     def press_context(self, prefill: Prefill) -> Prefill:
-        start = ours(ours(self.press).with_ratio(self.compression_ratio)).press_context(prefill)
+        start = at_ratio(self.press, self.compression_ratio).press_context(prefill)
         removed = any(start.layers[i].lengths != prefill.layers[i].lengths for i in prefill.runner.pressed)
         if not removed or len(prefill.token_ids) <= prefill.n_opening:
             return start

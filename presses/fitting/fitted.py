@@ -12,7 +12,7 @@ from kvpress_like.prefill import Prefill
 from kvpress_like.press import BasePress, Needs, check_ratio
 from kvpress_like.ratio import n_dropped
 from kvpress_like.support.checks import check_int, check_number, check_type
-from kvpress_like.support.namesakes import ours
+from kvpress_like.support.namesakes import Adapted, at_ratio, ours
 
 from ..nesting import check_inner
 from ..reconstruction.kvgrad import KVgradPress
@@ -29,13 +29,13 @@ from .synthetic_queries import room_after
 def check_selection(owner: BasePress, press: Any) -> None:
     """Refuse an inner press that `owner` cannot run at a ratio of its choice, once it has seen the full cache."""
     check_inner(owner, press)
-    name, inner = type(owner).__name__, type(press).__name__
-    if ours(press).needs != Needs.CONTEXT or not ours(press).has_ratio:
+    name, inner, press = type(owner).__name__, type(press).__name__, ours(press)
+    if press.needs != Needs.CONTEXT or not press.has_ratio:
         raise ValueError(
             f"{name} cannot hold {inner}: it needs a press with a ratio that acts only after the prefill, "
             f"such as KVgradPress or KVzipPress"
         )
-    if ours(press).target_ratio:
+    if press.target_ratio:
         raise ValueError(f"{name} sets the ratio of the press inside it: leave out {inner}'s compression_ratio")
 
 
@@ -57,6 +57,7 @@ class FittedPress(BasePress):
 
     own_needs = Needs.CONTEXT
     method_version = 3
+    inner = Adapted[BasePress]("press")
 
     @property
     def entry_bytes(self) -> int:  # type: ignore[override]
@@ -79,7 +80,7 @@ class FittedPress(BasePress):
         check_selection(self, self.press)
 
     def working_bytes(self, runner: Runner, n_tokens: int, share: float) -> int:
-        selecting = ours(self.press).working_bytes(runner, n_tokens, share) if self._runs_press else 0
+        selecting = self.inner.working_bytes(runner, n_tokens, share) if self._runs_press else 0
         return max(
             selecting, EFFORTS[self.effort].working_bytes(runner, n_tokens, 1 - widened(1 - share, self.surplus))
         )
@@ -117,7 +118,7 @@ class FittedPress(BasePress):
         return Draft(plan, FromPress(plan, selection, wider), self.ridge, self.steps)
 
     def _select(self, prefill: Prefill, ratio: float) -> Prefill:
-        return ours(ours(self.press).with_ratio(ratio)).press_context(prefill)
+        return at_ratio(self.press, ratio).press_context(prefill)
 
 
 def _settled(plan: Plan, begin: Callable[[Any], Draft | Prefill], items: Sequence[Any]) -> list[Prefill | None]:

@@ -13,7 +13,7 @@ from kvpress_like.layer import Layer
 from kvpress_like.press import BasePress, ScorerPress, check_ratio
 from kvpress_like.selection import best
 from kvpress_like.support.checks import check_int, check_type
-from kvpress_like.support.namesakes import ours
+from kvpress_like.support.namesakes import Adapted
 
 from ..scorers.expected import ExpectedAttentionPress
 from .artefact import Artefact, short_name
@@ -52,6 +52,7 @@ class LUKVPress(Learned, BasePress):
     holder = "budget_curves"
     derived = ("_pressed",)
     published_form = "a .npy file of budget curves"
+    inner = Adapted[ScorerPress]("press")
 
     def validate(self) -> None:
         super().validate()
@@ -77,7 +78,7 @@ class LUKVPress(Learned, BasePress):
 
     def priorities(self, layer: Layer) -> Tensor:
         """[H, N]: the inner press's order, with ties to the earlier entry, and the protected ends above all."""
-        ranks = ours(self.press).scores(layer).argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+        ranks = self.inner.scores(layer).argsort(dim=1, descending=True, stable=True).argsort(dim=1)
         steps = torch.arange(layer.width, device=ranks.device)
         ends = (steps < self.sink) | (steps >= layer.present.sum(1, keepdim=True) - self.window)
         return (-ranks).float().masked_fill(ends, 1).masked_fill(~layer.present, -torch.inf)
@@ -133,6 +134,6 @@ class LUKVPress(Learned, BasePress):
         return {"budget_curves": curves.float()}
 
     def remedy(self, model: Any, output: Path | None = None) -> str:
-        if type(self.press).__module__.startswith("kvpress_like.") and not ours(self.press).inner_presses():
+        if type(self.press).__module__.startswith("kvpress_like.") and not self.inner.inner_presses():
             return super().remedy(model, output)
         return "Make one with kvpress_like.presses.learned.calibration.calibrate(pipe, press, text)"

@@ -39,7 +39,7 @@ class MergingPress(Rewriter):
         check_number("merge_fraction", self.merge_fraction, 0, 1, "(]")
 
     def press_layer(self, layer: Layer) -> Layer:
-        kept = survivors(self.press, layer)
+        kept = survivors(self.inner, layer)
         if kept.lengths == layer.lengths:
             return kept
         values = kept.values.clone()

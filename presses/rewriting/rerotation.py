@@ -6,7 +6,6 @@ from kvpress_like.compat import helpers
 from kvpress_like.layer import Layer
 from kvpress_like.prefill import Prefill
 from kvpress_like.press import Needs
-from kvpress_like.support.namesakes import ours
 
 from ..nesting import Rewriter, check_inner, survivors
 
@@ -22,11 +21,11 @@ class KeyRerotationPress(Rewriter):
         check_inner(self, self.press, Needs.STEPS)
 
     def press_layer(self, layer: Layer) -> Layer:
-        kept = survivors(self.press, layer)
-        return kept if ours(self.press).needs & Needs.CONTEXT else kept.without_gaps()
+        kept = survivors(self.inner, layer)
+        return kept if self.inner.needs & Needs.CONTEXT else kept.without_gaps()
 
     def press_context(self, prefill: Prefill) -> Prefill:
-        kept = ours(self.press).press_context(prefill)
+        kept = self.inner.press_context(prefill)
         gapped = (i for i in kept.runner.pressed if min(kept.layers[i].lengths) < kept.layers[i].next_position)
         return kept.with_layers({i: kept.layer(i).without_gaps().pack() for i in gapped})
 

@@ -10,7 +10,6 @@ from kvpress_like.press import WrapperPress
 from kvpress_like.ratio import ExactRatio, n_kept
 from kvpress_like.selection import descending
 from kvpress_like.support.checks import check_int
-from kvpress_like.support.namesakes import ours
 
 from ..nesting import survivors
 from ..pooling import Pool
@@ -71,7 +70,7 @@ class ChunkKVPress(WrapperPress):
         ratio = self.compression_ratio
         if ratio == 0 or layer.width < self.chunk_length:
             return survivors(self.press, layer)
-        chunks = Chunks(layer, ours(self.press).scores(layer), self.chunk_length)
+        chunks = Chunks(layer, self.inner.scores(layer), self.chunk_length)
         if isinstance(ratio, ExactRatio):  # a budget is met exactly, by keeping a part of one chunk
             return layer.keep(chunks.pool.first(chunks.order(), n_kept(layer.length, ratio)))
         return layer.keep(chunks.pool.spread(chunks.chunk_ranks() < n_kept(len(chunks.means), ratio)))
@@ -100,7 +99,7 @@ class EntropyGatedChunkKVPress(ChunkKVPress):
     def press_layer(self, layer: Layer) -> Layer:
         if self.compression_ratio == 0 or not layer.width:
             return layer
-        chunks = Chunks(layer, ours(self.press).scores(layer), self.chunk_length)
+        chunks = Chunks(layer, self.inner.scores(layer), self.chunk_length)
         entropies = chunks.entropies()
         spiky = (chunks.means >= chunks.means.median()) & (entropies < entropies.median())
         deferred = spiky[chunks.chunk] & (chunks.ranks_within() >= self.low_entropy_chunk_length)

@@ -6,11 +6,12 @@ import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from kvpress_like.compress.method import Staged, Step
 from kvpress_like.kv.entries import PLACE
 from kvpress_like.layer import Layer
 from kvpress_like.prefill import Prefill
-from kvpress_like.press import BasePress, Needs, Staged, Step
-from kvpress_like.support.namesakes import ours
+from kvpress_like.press import BasePress, Needs
+from kvpress_like.support.namesakes import Adapted, theirs
 
 from ..nesting import Holder, check_inner
 
@@ -27,15 +28,16 @@ class ComposedPress(Holder, Staged):
     _latest: dict[str, list[BasePress]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     heads_agree = True
+    inner = Adapted[list[BasePress]]("presses")
 
     def validate(self) -> None:
         if not isinstance(self.presses, list | tuple):
             raise TypeError(f"presses must be a list of presses, not {self.presses!r:.60}")
-        for press in self.presses:
+        for press in self.inner:
             check_inner(self, press)
-        for i, press in enumerate(self.presses):
-            for earlier in self.presses[:i]:
-                if reason := _clash(ours(earlier).needs, ours(press).needs):
+        for i, press in enumerate(self.inner):
+            for earlier in self.inner[:i]:
+                if reason := _clash(earlier.needs, press.needs):
                     raise ValueError(f"{type(press).__name__} cannot follow {type(earlier).__name__}: {reason}")
 
     @property
@@ -51,44 +53,44 @@ class ComposedPress(Holder, Staged):
 
     @property
     def has_ratio(self) -> bool:
-        return sum(ours(press).has_ratio for press in self.presses) == 1
+        return sum(press.has_ratio for press in self.inner) == 1
 
     @property
     def target_ratio(self) -> float:
-        return next(ours(press).target_ratio for press in self.presses if ours(press).has_ratio)
+        return next(press.target_ratio for press in self.inner if press.has_ratio)
 
     def with_ratio(self, ratio: float) -> Self:
         if not self.has_ratio:
             raise ValueError("ComposedPress takes a ratio or budget only if exactly one of its members has a ratio")
         composed = copy.copy(self)
-        composed.presses = [ours(press).with_ratio(ratio) if ours(press).has_ratio else press for press in self.presses]
+        composed.presses = [press.with_ratio(ratio) if press.has_ratio else theirs(press) for press in self.inner]
         return composed
 
     @property
     def chunkable(self) -> bool:
-        early = [press for press in self.presses if ours(press).needs & (Needs.LAYERS | Needs.CONTEXT)]
-        return sum(ours(press).has_ratio for press in early) <= 1 and all(ours(press).chunkable for press in early)
+        early = [press for press in self.inner if press.needs & (Needs.LAYERS | Needs.CONTEXT)]
+        return sum(press.has_ratio for press in early) <= 1 and all(press.chunkable for press in early)
 
     def stages(self, prefilling: bool) -> list[BasePress]:
         """The members whose `forward_hook` is given a call on a Transformers `Cache`."""
         self._latest["members"] = list(self.presses)
-        return list(self.presses)
+        return self.inner
 
     @property
     def _n_early(self) -> int:
         """How many members run inside the prefill: up to the first that waits for all layers."""
-        waiting = (i + 1 for i, press in enumerate(self.presses) if ours(press).needs & Needs.CONTEXT)
+        waiting = (i + 1 for i, press in enumerate(self.inner) if press.needs & Needs.CONTEXT)
         return next(waiting, len(self.presses))
 
     def press_layer(self, layer: Layer) -> Layer:
         before = layer
         for press in self.stages(True)[: self._n_early]:
             before = _with_tokens_at_end(layer, before)
-            layer = ours(press).apply(before)
+            layer = press.apply(before)
         return layer
 
     def press_context(self, prefill: Prefill) -> Prefill:
-        for i, press in enumerate(map(ours, self.stages(True))):
+        for i, press in enumerate(self.stages(True)):
             if i >= self._n_early and press.needs & Needs.LAYERS:
                 layers = ((index, prefill.layer(index)) for index in prefill.runner.pressed)
                 changed = {index: kept.pack() for index, layer in layers if (kept := press.apply(layer)) is not layer}
@@ -98,14 +100,14 @@ class ComposedPress(Holder, Staged):
         return prefill
 
     def press_step(self, layer: Layer, state: dict[str, Any]) -> Layer:
-        for i, press in enumerate(self.presses):
-            if ours(press).needs & Needs.STEPS:
-                layer = ours(press).press_step(layer, state.setdefault(str(i), {}))
+        for i, press in enumerate(self.inner):
+            if press.needs & Needs.STEPS:
+                layer = press.press_step(layer, state.setdefault(str(i), {}))
         return layer
 
     def wakes(self, step: Step, state: dict[str, Any]) -> bool:
         """Several members that act while decoding must each see what the others have left of every step."""
-        (i, press), *others = ((i, ours(one)) for i, one in enumerate(self.presses) if ours(one).needs & Needs.STEPS)
+        (i, press), *others = ((i, one) for i, one in enumerate(self.inner) if one.needs & Needs.STEPS)
         return bool(others) or press.wakes(step, state.get(str(i), {}))
 
 

@@ -12,7 +12,6 @@ from kvpress_like.press import Needs, WrapperPress
 from kvpress_like.ratio import ExactRatio, n_kept
 from kvpress_like.selection import best
 from kvpress_like.support.checks import check_int
-from kvpress_like.support.namesakes import ours
 
 from ..scorers.attention import WindowScorer
 
@@ -43,13 +42,13 @@ class BlockPress(WrapperPress):
 
     @property
     def query_window(self) -> int | None:
-        return None if ours(self.press).needs & Needs.QUERIES else 0
+        return None if self.inner.needs & Needs.QUERIES else 0
 
     def press_layer(self, layer: Layer) -> Layer:
         if self.compression_ratio == 0:
             return layer
         count = n_kept(layer.length, self.compression_ratio)
-        if not ours(self.press).needs & Needs.QUERIES:
+        if not self.inner.needs & Needs.QUERIES:
             with suppress(NoTokensError):  # it reads them, and has not said so
                 return layer.keep(self._choose(replace(layer, new=None), count))
         return layer.keep(self._choose(layer, count))
@@ -69,7 +68,7 @@ class BlockPress(WrapperPress):
         held = everything[:, :count]
         for start in range(count, layer.width, self.block_size):
             held = torch.cat([held, everything[:, start : start + self.block_size]], 1)
-            part, press = layer.take(held).narrowed(), ours(self.press)
+            part, press = layer.take(held).narrowed(), self.inner
             scores = press.scores_for(part, count) if isinstance(press, WindowScorer) else press.scores(part)
             held = held[best(scores, count)].view(len(held), count)
         return held
@@ -100,5 +99,5 @@ class ChunkPress(WrapperPress):
     def _choose(self, layer: Layer) -> Tensor:
         mask = torch.zeros_like(layer.present)
         for start, stop, count in chunk_budgets(layer.width, self.chunk_length, self.compression_ratio):
-            mask[:, start:stop] = best(ours(self.press).scores(layer.part(start, stop)), count)
+            mask[:, start:stop] = best(self.inner.scores(layer.part(start, stop)), count)
         return mask

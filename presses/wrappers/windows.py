@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from kvpress_like.compress.method import Step
 from kvpress_like.layer import Layer
 from kvpress_like.prefill import Prefill
-from kvpress_like.press import BasePress, Needs, Step
-from kvpress_like.support.namesakes import ours
+from kvpress_like.press import BasePress, Needs
 
 from ..fitting.fitted import FittedPress
 from ..learned.base import Learned
@@ -33,18 +33,18 @@ class SlidingWindowPress(Rewriter):
 
     def validate(self) -> None:
         check_inner(self, self.press, Needs.HOOK)
-        for inner in ours(self.press).family():
+        for inner in self.inner.family():
             if why := next((why for kind, why in REFUSED.items() if isinstance(inner, kind)), None):
                 raise ValueError(f"SlidingWindowPress cannot hold {type(inner).__name__}: {why}")
 
     def apply(self, layer: Layer) -> Layer:
-        return ours(self.press).apply(layer)
+        return self.inner.apply(layer)
 
     def press_context(self, prefill: Prefill) -> Prefill:
-        return ours(self.press).press_context(prefill)
+        return self.inner.press_context(prefill)
 
     def press_step(self, layer: Layer, state: dict[str, Any]) -> Layer:
-        return ours(self.press).press_step(layer, state)
+        return self.inner.press_step(layer, state)
 
     def wakes(self, step: Step, state: dict[str, Any]) -> bool:
-        return ours(self.press).wakes(step, state)
+        return self.inner.wakes(step, state)

@@ -12,15 +12,16 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
 from ...backends.base import Backend
+from ...compress.method import Method
 from ...engine.batch import Batch, Calls, StepInput, batch_class
 from ...internals.pytorch import write_count
-from ...kv.config import snapshot
 from ...kv.context import CompressedContext
+from ...kv.needs import Needs
+from ...kv.stored import snapshot
 from ...model.attention import Pass, running, without_cudnn
 from ...model.cache import cache_in, fork, nbytes
 from ...model.runner import Runner
 from ...model.shadow import shadow_of
-from ...press import BasePress, Needs
 from ...support.namesakes import ours
 from .hooks import opened
 from .layers import kept_of
@@ -53,7 +54,7 @@ class CacheContext(SharedContext):
     placement: Any = None
     shadow: Any = None
     """The modules that a user's hook has seen, and may have left something on."""
-    spare: BasePress | None = None
+    spare: Method | None = None
     """A copy of a press with a hook of its own, as the prefill left it."""
 
     can_save: ClassVar[bool] = False

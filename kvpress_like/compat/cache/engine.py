@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from ...compress.growth import Growth, for_presses
+from ...compress.method import Method
 from ...compress.options import PrefillOptions, Timing
 from ...engine.engine import Engine
 from ...inputs.prompts import ContextPrompt
 from ...kv.config import CompressionConfig
 from ...kv.context import CompressedContext
-from ...press import BasePress
 from ...support.memo import Clock
 from . import prefill
 from .context import CacheContext
@@ -35,7 +35,7 @@ class CompatibleEngine(Engine):
         prefill.check_context(self.runner, context)
         return context if isinstance(context, CacheContext) else super().adopt(context, allow_other_weights=True)
 
-    def under(self, context: CompressedContext, decode_press: BasePress) -> CompressedContext:
+    def under(self, context: CompressedContext, decode_press: Method) -> CompressedContext:
         if isinstance(context, CacheContext):
             raise ValueError("press cannot apply to a context that is already compressed: give it to compress()")
         return super().under(context, decode_press)

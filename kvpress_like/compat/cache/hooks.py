@@ -14,12 +14,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ...internals.pytorch import hooks_of
+from ...kv.needs import Needs
 from ...model.attention import Call
 from ...model.blocks import Rotary
 from ...model.cache import cache_in
 from ...model.runner import Runner
 from ...model.shadow import OurHooks, unwrapped
-from ...press import BasePress, Needs
 from ...support.namesakes import ours
 from .intercept import intercept, this_thread, withdraw
 from .layer_call import LayerCall, finish
@@ -151,7 +151,7 @@ def _scores_in_one_pass(module: Any, inputs: dict[str, Any], call: ModelCall) ->
     return inputs.get("labels") is not None or (call.cache is None and every_token)
 
 
-def run_hook(press: BasePress, block: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+def run_hook(press: Any, block: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
     latest = this_thread.call.latest
     result = press.forward_hook(block, args, kwargs, output)
     latest.reconcile(block)

@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 
 from ...backends.reference import ReferenceBackend
+from ...compress.method import Method
 from ...compress.pressing import PER_LAYER, after_layer, after_prefill, after_step, check_grid
 from ...internals.transformers import STORED_TENSORS, attention_name, is_quantized
 from ...kv.config import CompressionConfig
 from ...kv.entries import PLACE, Entries, owned
+from ...kv.needs import Needs
 from ...layer import Layer, Tokens
 from ...model.attention import Call, without_cudnn
 from ...model.layers.mixers import state_in
 from ...model.layers.temperature import reads_cache_length
 from ...model.runner import own_settings
 from ...prefill import Prefill
-from ...press import BasePress, Needs
-from ...support.namesakes import ours
+from ...support.namesakes import theirs
 from ...utils import extract_keys_and_values
 from ..matching import ordered, traced, unmasked
 from .layers import Held, Kept, RaggedLayer, attend_rows, columns, kept_of, note, refill, store
@@ -147,17 +148,17 @@ class LayerCall:
         held = [Held(row.pack(), n) for row, n in zip(rows, model_call.n_read, strict=True)]
         return Kept(held, model_call.columns, astray or model_call.moved or (before is not None and before.moved))
 
-    def press(self, press: BasePress) -> None:
+    def press(self, press: Method) -> None:
         call = self.model_call
-        if call.prefilling and ours(press).needs & (Needs.CONTEXT | Needs.NEW_POSITIONS):
-            call.finishers[id(press)] = press
+        if call.prefilling and press.needs & (Needs.CONTEXT | Needs.NEW_POSITIONS):
+            call.finishers[id(theirs(press))] = press
         before = [self.with_tokens(b) for b in range(call.batch)]
         after = list(before)
         for b, layer in enumerate(before):
             if len(layer.tokens) and not call.prefilling:
-                after[b] = after_step(press, layer, call.states.setdefault((id(press), self.i, b), {}))
-            elif len(layer.tokens) and ours(own := call.prepared(press, b)).needs & PER_LAYER:
-                after[b] = after_layer(CompressionConfig(own), layer)
+                after[b] = after_step(press, layer, call.states.setdefault((id(theirs(press)), self.i, b), {}))
+            elif len(layer.tokens) and (own := call.prepared(press, b)).needs & PER_LAYER:
+                after[b] = after_layer(CompressionConfig(theirs(own)), layer)
         if after != before or (call.prefilling and call.moved) or self.needs_ragged:
             self.write([replace(layer, new=None) for layer in after])
 
@@ -192,9 +193,9 @@ class LayerCall:
         return row.keep(kept.gather(1, row.positions + self.model_call.columns - self.model_call.n_read[b]))
 
 
-def finish(call: ModelCall, press: BasePress) -> Mapping[str, Any]:
+def finish(call: ModelCall, press: Method) -> Mapping[str, Any]:
     """Let the press see all layers of each row of a finished prefill. Gives the first row's report."""
-    runner, scope, whole = call.runner, call.scope, bool(ours(press).needs & Needs.CONTEXT)
+    runner, scope, whole = call.runner, call.scope, bool(press.needs & Needs.CONTEXT)
     prompts: Any = scope.prompts() if whole else None
     layers = [LayerCall(call, i, call.cache) for i in range(len(runner.specs))]
     before, after = [], []

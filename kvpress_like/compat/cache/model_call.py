@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ...compress.method import Method
 from ...kv.entries import Entries
+from ...kv.needs import Needs
 from ...model.cache import cache_in
 from ...model.runner import Runner
 from ...prefill import Progress, no_progress
-from ...press import BasePress, Needs
 from ...support.namesakes import ours
 from .intercept import this_thread
 from .layers import KEPT, Kept, RaggedLayer, columns, kept_of, lay_out, real_tokens
@@ -28,7 +29,7 @@ READ = "kvpress_like_ids"
 class PressScope:
     """One `with press(model)` block. The pipeline also gives what such a block has to guess, `n_opening` on."""
 
-    press: BasePress | None
+    press: Method | None
     prompts: Callable[[], Any] = lambda: None
     n_opening: int | None = None
     seed: int | None = None
@@ -48,7 +49,7 @@ class ModelCall:
 
     def __init__(self, runner: Runner, scopes: Sequence[PressScope], module: Any, inputs: dict[str, Any]) -> None:
         self.runner, self.scope, self.module, self.outer = runner, scopes[0], module, this_thread.call
-        self.presses = [scope.press for scope in scopes if scope.press is not None]
+        self.presses = [ours(scope.press) for scope in scopes if scope.press is not None]
         self.cache = cache_in(inputs)
         self.ids: Any = inputs.get("input_ids")
         self.mask: Any = inputs.get("attention_mask")
@@ -57,7 +58,7 @@ class ModelCall:
         """The `LayerCall` of the block that is running."""
         self.shared: dict[int, list[Entries]] = {}
         """By layer, the rows that it attended to, for the layers that read its keys."""
-        self.finishers: dict[int, BasePress] = {}
+        self.finishers: dict[int, Method] = {}
         """The presses that have yet to see all layers at once."""
         self.states: dict[tuple[int, int, int], dict[str, Any]] = {}
         """What decode-time presses remember, by press, layer and row."""
@@ -110,7 +111,7 @@ class ModelCall:
             return
         real = real_tokens(self.mask, self.batch, self.count, self.device)
         rows = self.given_ids = [ids[own].tolist() for ids, own in zip(self.ids, real, strict=True)]
-        rows = [list(ours(self.presses[0]).prepare(row)[1]) for row in rows]
+        rows = [list(self.presses[0].prepare(row)[1]) for row in rows]
         if rows != self.given_ids:
             ids = pad_sequence([self.ids.new_tensor(row) for row in rows], True, -1, padding_side="left")
             self.ids, self.mask, self.count, self.moved = ids.clamp(min=0), (ids >= 0).long(), ids.shape[1], True
@@ -118,7 +119,7 @@ class ModelCall:
 
     def _go_on(self) -> None:
         if (last := self.scope.calls.get(self.cache)) is not None:
-            if any(ours(press).needs & Needs.STEPS for press in self.presses) and last.stamp is not self._stamp():
+            if any(press.needs & Needs.STEPS for press in self.presses) and last.stamp is not self._stamp():
                 raise ValueError("a decode-time press cannot follow a cache that beams or speculation rearrange")
             self.states = last.states
         if self.pressed:
@@ -155,9 +156,9 @@ class ModelCall:
         known = self.mask[:, max(0, self.mask.shape[1] - count) :].bool()
         return torch.cat([known.new_ones(self.batch, count - known.shape[1]), known], 1)
 
-    def prepared(self, press: BasePress, b: int) -> BasePress:
+    def prepared(self, press: Method, b: int) -> Method:
         """The press to run on row b of a prefill."""
-        return press if self.given_ids is None else ours(press).prepare(self.given_ids[b])[0]
+        return press if self.given_ids is None else ours(press.prepare(self.given_ids[b])[0])
 
     def _stamp(self) -> Any:
         """Changes when anyone else touches the cache."""

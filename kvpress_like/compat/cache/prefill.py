@@ -9,20 +9,22 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from ...compress.compressor import Compressor
+from ...compress.method import Method
 from ...compress.options import PrefillOptions
 from ...inputs.prompts import ContextPrompt
 from ...internals.pytorch import write_count
 from ...internals.transformers import empty_layer, is_quantized
-from ...kv.config import CompressionConfig, snapshot
+from ...kv.config import CompressionConfig
 from ...kv.context import CompressedContext
 from ...kv.entries import Entries, owned
+from ...kv.needs import Needs
 from ...kv.segments import Layers
+from ...kv.stored import snapshot
 from ...model.attention import Pass, running
 from ...model.cache import cache_in, fork, nbytes
 from ...model.runner import Runner
 from ...model.shadow import body_of, shadow_of
 from ...prefill import no_progress
-from ...press import BasePress, Needs
 from ...support.checks import check_type
 from ...support.namesakes import ours, theirs
 from .context import CacheContext, SharedContext
@@ -141,9 +143,10 @@ def compress(
 
 
 def _prefill(runner: Runner, shadow: Any, scope: PressScope, ids: torch.Tensor, cache: Any) -> Any:
-    press, managed = scope.press, nullcontext[None]()
+    press: Any = scope.press
+    managed = nullcontext[None]()
     if press is not None and ours(press).overrides("__call__"):  # it puts hooks on the model itself, or has us do so
-        scope.press, scope.layer_calls, managed = None, [], press(shadow)  # type: ignore[assignment]
+        scope.press, scope.layer_calls, managed = None, [], press(shadow)
     watched = press is not None or (scope.progress is not no_progress and runner.info.unpressable_reason is None)
     with opened(runner, shadow, scope) if watched else nullcontext():
         with managed:
@@ -157,13 +160,13 @@ def _prefill(runner: Runner, shadow: Any, scope: PressScope, ids: torch.Tensor, 
     return cache
 
 
-def _decode_press(press: BasePress | None) -> BasePress | None:
+def _decode_press(press: Method | None) -> Method | None:
     """A `forward_hook` runs while answering too, unless the press's own `__call__` put it on for the prefill."""
-    if press is None or not ours(press).needs & (
-        Needs.STEPS if ours(press).overrides("__call__") else Needs.STEPS | Needs.HOOK
-    ):
+    if (method := ours(press)) is None:
         return None
-    return press if ours(press).needs & Needs.HOOK else snapshot(press, with_state=True)
+    if not method.needs & (Needs.STEPS if method.overrides("__call__") else Needs.STEPS | Needs.HOOK):
+        return None
+    return press if method.needs & Needs.HOOK else snapshot(press, with_state=True)
 
 
 def _length(layer: Any) -> int:

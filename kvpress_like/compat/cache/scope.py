@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
+from ...compress.method import Method, Staged
 from ...compress.pressing import PER_LAYER
 from ...inputs.prompts import Prompts
+from ...kv.needs import Needs
 from ...model.architecture import per_architecture
 from ...model.cache import cache_in
 from ...model.parity import examine
 from ...model.runner import ModelInfo, Runner, own_settings
-from ...press import BasePress, Needs, Staged
-from ...support.namesakes import ours
+from ...support.namesakes import theirs
 from ...utils import extract_keys_and_values
 from .hooks import ModelHooks, opened, run_hook
 from .intercept import this_thread
@@ -26,9 +27,9 @@ from .model_call import PressScope
 
 
 @contextmanager
-def pressing(press: BasePress, model: Any, tokenizer: Any = None) -> Iterator[None]:
-    ours(press).validate_all()
-    if ours(press).needs & Needs.WINDOWS:
+def pressing(press: Method, model: Any, tokenizer: Any = None) -> Iterator[None]:
+    press.validate_all()
+    if press.needs & Needs.WINDOWS:
         raise ValueError(
             f"{type(press).__name__} cannot be used in a `with` block: use the pipeline, with cache=DynamicCache() "
             f"if the model is to go on from the result"
@@ -38,7 +39,9 @@ def pressing(press: BasePress, model: Any, tokenizer: Any = None) -> Iterator[No
     runner.warn_if_all_windows()
     runner.warn_if_expanded("`with press(model)` presses the model's own cache head by head")
     press.post_init_from_model(runner.model)
-    scope = PressScope(press, lambda: Prompts(tokenizer) if tokenizer else _prompts_in(model.config.name_or_path))
+    scope = PressScope(
+        theirs(press), lambda: Prompts(tokenizer) if tokenizer else _prompts_in(model.config.name_or_path)
+    )
     with opened(runner, model, scope):
         yield
     settle(scope)
@@ -82,26 +85,22 @@ def _loaded_prompts(folder: str) -> Any:
     return Prompts(tokenizer) if tokenizer and tokenizer.encode("a", add_special_tokens=False) else _NoTokenizer()
 
 
-def forward_hook(press: BasePress, module: Any, kwargs: dict[str, Any], output: Any) -> Any:
+def forward_hook(press: Method, module: Any, kwargs: dict[str, Any], output: Any) -> Any:
     """Press the cache of the attention block that has just run."""
     if (call := this_thread.call) is None or (latest := call.latest) is None:
         _press_unaided(press, module, kwargs, output)
     elif latest.pressable:
         latest.reconcile(module)
-        if isinstance(press, Staged) and any(ours(inner).overrides("forward_hook") for inner in _inside(press)):
-            for stage in ours(press).stages(call.prefilling):
+        if isinstance(press, Staged) and any(inner.overrides("forward_hook") for inner in press.family()[1:]):
+            for stage in press.stages(call.prefilling):
                 output = run_hook(stage, module, (), kwargs, output)
-        elif ours(press).needs & (PER_LAYER | Needs.CONTEXT if call.prefilling else Needs.STEPS):
+        elif press.needs & (PER_LAYER | Needs.CONTEXT if call.prefilling else Needs.STEPS):
             with torch.no_grad(), own_settings(call.device):
                 latest.press(press)
     return output
 
 
-def _inside(press: BasePress) -> list[BasePress]:
-    return [one for inner in ours(press).inner_presses() for one in (inner, *_inside(inner))]
-
-
-def _press_unaided(press: BasePress, module: Any, kwargs: dict[str, Any], output: Any) -> None:
+def _press_unaided(press: Any, module: Any, kwargs: dict[str, Any], output: Any) -> None:
     """For a press whose own `__call__` has put this hook on the model, so that ours have seen nothing."""
     hidden, cache = kwargs["hidden_states"], cache_in(kwargs)
     layer = cache.layers[module.layer_idx]

@@ -30,7 +30,7 @@ class Footprint:
 
     @classmethod
     def of(cls, engine: Engine, config: CompressionConfig, reading: PrefillOptions) -> "Footprint":
-        return cls(backend_for(engine.backend, config.press).runner, config, reading.chunk_size)
+        return cls(backend_for(engine.backend, config.method).runner, config, reading.chunk_size)
 
     def context(self, n_tokens: int, n_base: int = 0, base_bytes: int = 0) -> int:
         whole = base_bytes + self._entries(n_tokens - n_base)

@@ -15,7 +15,7 @@ from ...inputs.errors import OptionError, TooLongError
 from ...inputs.prompts import Messages
 from ...kv.config import CompressionConfig
 from ...kv.context import CompressedContext
-from ...press import Needs
+from ...kv.needs import Needs
 from ...support.defaults import RECALL_TOKENS
 from ...support.pausing import pause
 from ..choosing import choose

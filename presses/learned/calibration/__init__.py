@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from kvpress_like.compress.method import Method
 from kvpress_like.engine.engine import Engine
 from kvpress_like.prefill import Progress
 from kvpress_like.press import BasePress
@@ -64,7 +65,7 @@ def calibrate(
     n_tokens = sum(map(len, passages))
     recipes = [recipe_for(press)(press, shape, n_tokens) for press in learned.values()]
     for press in learned.values():
-        for inner in ours(press).inner_presses():
+        for inner in press.members:
             inner.post_init_from_model(engine.model)
     for done, passage in enumerate(passages):
         progress("reading", done, len(passages))
@@ -87,7 +88,7 @@ def plan(presses: Sequence[BasePress], output: PathLike | None, max_tokens: int)
     learned: dict[str, Any] = {}
     for press in presses:
         check_type("each press", press, BasePress, "a press such as QFilterPress()")
-        ours(press).validate_all()
+        (press := ours(press)).validate_all()
         if not (found := _outermost_learned(press)):
             raise ValueError(f"{type(press).__name__} needs no calibration")
         for one in found:
@@ -111,7 +112,7 @@ def recipe_for(press: Any) -> type[Recipe]:
     return next(recipe for cls, recipe in RECIPES.items() if isinstance(press, cls))
 
 
-def _outermost_learned(press: BasePress) -> list[Any]:
+def _outermost_learned(press: Method) -> list[Any]:
     if isinstance(press, Learned):
-        return [ours(press)]
-    return [one for inner in ours(press).inner_presses() for one in _outermost_learned(inner)]
+        return [press]
+    return [one for inner in press.members for one in _outermost_learned(inner)]

@@ -1,7 +1,7 @@
 """The server of a release: what it accepts, and the outline of what it sends back."""
 
-from kvpress_like.server.app import GENERATING
-from kvpress_like.server.fields import HARMLESS, SYNONYMS, UNSUPPORTED
+from kvpress_like.server.protocols.fields import HARMLESS, SYNONYMS, UNSUPPORTED
+from kvpress_like.server.routes import GENERATING
 
 from ..serving import NAME, outline, serving
 
