@@ -17,8 +17,9 @@ import torch
 
 from kvpress_like.compress.options import PrefillOptions, Timing
 from kvpress_like.engine.oom_batching import Batcher, free_bytes
+from kvpress_like.frontend.lengths import capacity
 from kvpress_like.frontend.loading import load_pipeline
-from kvpress_like.frontend.source import capacity, parse_source, with_system_pinned
+from kvpress_like.frontend.source import parse_source, with_system_pinned
 from kvpress_like.inputs.prompts import ContextPrompt
 from kvpress_like.internals.transformers import commit_hash
 from kvpress_like.kv.context import CompressedContext
@@ -71,7 +72,7 @@ class Evaluator:
             press: Any = entry.variant.press
             if hasattr(press, "update_model_and_tokenizer"):
                 press.update_model_and_tokenizer(self.pipe.model, self.pipe.tokenizer)
-            self.pipe.engine.check(entry.variant, PrefillOptions(config.prefill_chunk_size), 0)
+            self.pipe.engine.check_config(entry.variant, PrefillOptions(config.prefill_chunk_size))
             if press is not None:
                 press.post_init_from_model(self.pipe.model)
         self.rows = Batcher(config.batch_size)

@@ -13,16 +13,17 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from kvpress_like.compress.options import PrefillOptions, check_config
+from kvpress_like.compress.limits import check_config
+from kvpress_like.compress.options import PrefillOptions
+from kvpress_like.compress.source import Source
 from kvpress_like.config import chosen_config, resolve
 from kvpress_like.engine.cache import SequenceCeiling
 from kvpress_like.engine.engine import DEFAULT_ROWS
 from kvpress_like.engine.params import SAMPLING, SamplingParams
 from kvpress_like.frontend.answers import Answers
+from kvpress_like.frontend.inquiry import Inquiry, plan_inquiry
 from kvpress_like.frontend.loading import load_pipeline
-from kvpress_like.frontend.request import Inquiry, plan_inquiry
 from kvpress_like.frontend.scoring import score_ids
-from kvpress_like.frontend.source import Source
 from kvpress_like.inputs.prompts import ContextPrompt
 from kvpress_like.inputs.tokens import added_tokens
 from kvpress_like.press import Needs
@@ -93,7 +94,7 @@ class KVPressLM(TemplateLM):
             raise ValueError(f"{next(iter(loading), 'device')} cannot apply to a pipeline that is already loaded")
         self.engine, self.tokenizer = pretrained.engine, pretrained.tokenizer
         self.engine.refresh()
-        self.engine.check(self.variant, self.reading, 0)
+        self.engine.check_config(self.variant, self.reading)
         longest = resolve_max_length(pretrained.model.config, self.tokenizer) if max_length is None else max_length
         self.max_length = check_int("max_length", longest, 2)
 
@@ -149,17 +150,15 @@ class KVPressLM(TemplateLM):
     def _inquiry(self, context: Ids, options: SamplingParams) -> Inquiry:
         variant = resolve(self.engine.runner, self.variant, context, n_more=options.max_new_tokens)
         source = Source(ContextPrompt(context[:-1], ""), variant, self.reading)
-        ceiling = SequenceCeiling(self.engine.growth(variant, self.reading)) if variant.max_cache_bytes else None
-        return plan_inquiry(self.engine, source, [([context[-1]], options)], True, ceiling)
+        ceiling = SequenceCeiling(self.engine.compressor(variant, self.reading)) if variant.max_cache_bytes else None
+        return plan_inquiry(self.engine, source, ceiling, [([context[-1]], options)])
 
     def _score(self, context: Ids, continuations: Sequence[Ids]) -> list[tuple[float, bool]]:
         """One prefill for all."""
         longest = max(1, *map(len, continuations))
         inquiry = self._inquiry(context, self.engine.options({"max_new_tokens": longest - 1}))
-        [source] = inquiry.contexts
-        assert isinstance(source, Source)
         settings = self.reading.seed, inquiry.ceiling, self.batch_size
-        results = score_ids(self.engine, source.make(self.engine), context[-1:], continuations, *settings)
+        results = score_ids(self.engine, self.engine.read(inquiry.sources[0]), context[-1:], continuations, *settings)
         return [(sum(result["logprobs"]), result["is_greedy"]) for result in results]
 
     def _loglikelihood_tokens(
@@ -186,13 +185,13 @@ class KVPressLM(TemplateLM):
             return self._score(context, [text])[0][0]
         engine.check_growth(variant)
         size, last, total = self.reading.chunk_size or ROLLING_CHUNK, context[-1], 0.0
-        held = Source(ContextPrompt(context[:-1], ""), variant, self.reading).make(engine)
+        held = engine.read(Source(ContextPrompt(context[:-1], ""), variant, self.reading))
         for start in range(0, len(text), size):
             chunk = text[start : start + size]
             total += sum(score_ids(engine, held, [last], [chunk], self.reading.seed, None, 1)[0]["logprobs"])
             if start + size < len(text):
                 held, last = (
-                    engine.extend(held, ContextPrompt([last, *chunk[:-1]], ""), variant, self.reading),
+                    engine.read(Source(ContextPrompt([last, *chunk[:-1]], ""), variant, self.reading, held)),
                     chunk[-1],
                 )
         return total

@@ -11,6 +11,7 @@ import torch
 
 from kvpress_like.compress.options import PrefillOptions
 from kvpress_like.engine.cache import SequenceCeiling
+from kvpress_like.engine.limits import check_sequence
 from kvpress_like.engine.scheduler import Request
 from kvpress_like.engine.text import AnswerText
 from kvpress_like.frontend.scoring import score_ids
@@ -152,7 +153,7 @@ class Measures:
             engine.options({"max_new_tokens": max(map(len, answers)) - 1, **row.asking}),
             self._ceiling(row),
         )
-        engine.check_sequence(row.context.next_position, row.prompt, options, ceiling=ceiling)
+        check_sequence(engine.runner, row.context.next_position, row.prompt, options, ceiling=ceiling)
         results = score_ids(
             engine, row.context, row.prompt, answers, row.record["seed"], ceiling, config.batch_size, options
         )
@@ -169,7 +170,9 @@ class Measures:
 
     def _ceiling(self, row: Row) -> SequenceCeiling | None:
         options = PrefillOptions(seed=row.record["seed"])
-        return SequenceCeiling(self.pipe.engine.growth(row.variant, options)) if row.variant.max_cache_bytes else None
+        return (
+            SequenceCeiling(self.pipe.engine.compressor(row.variant, options)) if row.variant.max_cache_bytes else None
+        )
 
     def decode_unstopped(self, rows: Sequence[Row]) -> list[Record]:
         engine, budgets = self.pipe.engine, [row.question.sample.max_new_tokens for row in rows]

@@ -35,7 +35,7 @@ class Size:
 
 
 def _ceiling(engine: Engine, variant: CompressionConfig, n_bytes: int) -> Ceiling:
-    ceiling = engine.growth(replace(variant, max_cache_bytes=n_bytes)).ceiling
+    ceiling = engine.compressor(replace(variant, max_cache_bytes=n_bytes)).ceiling
     assert ceiling is not None
     return ceiling
 

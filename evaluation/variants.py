@@ -8,8 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from kvpress_like.compress.limits import check_config
 from kvpress_like.compress.method import Method
-from kvpress_like.compress.options import PrefillOptions, check_config
+from kvpress_like.compress.options import PrefillOptions
 from kvpress_like.config import FITTING
 from kvpress_like.kv.config import CompressionConfig
 from kvpress_like.kv.selector import Selector

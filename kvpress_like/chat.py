@@ -6,6 +6,7 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
+from .compress.source import Source
 from .config import merged
 from .engine import params as decoding
 from .engine.batch import Batch
@@ -13,18 +14,20 @@ from .engine.engine import Engine
 from .engine.sequence import SequenceState
 from .frontend.answers import Answers, Stream
 from .frontend.conversation import Conversation, Turn, n_held
-from .frontend.reply import Reply
-from .frontend.request import CONTEXT, answer_prefix, check_names, parse_options, plan_inquiry
-from .frontend.source import (
+from .frontend.extending import parse_growth
+from .frontend.inquiry import plan_inquiry
+from .frontend.options import (
+    CONTEXT,
     OTHER_WEIGHTS,
-    Source,
+    answer_prefix,
+    check_names,
     flag,
     is_chat,
-    parse_growth,
+    parse_options,
     parse_reading,
-    parse_source,
-    with_system_pinned,
 )
+from .frontend.reply import Reply
+from .frontend.source import parse_source, resolved, with_system_pinned
 from .inputs.content import Content, parse_content
 from .inputs.history import SYSTEM
 from .inputs.prompts import Messages
@@ -55,9 +58,9 @@ class Chat:
         self._n_first = source.n_tokens
         self._config: CompressionConfig = replace(source.config, press=snapshot(source.config.press))
         self._reading = replace(source.reading, chunk_size=given.get("prefill_chunk_size"), room=0)
-        self._tools = Tools.parse(given, (source.base or source.prompt).template).notes
+        self._tools = Tools.parse(given, source.prompt.template).notes
         current.prompts.offering(self._tools)
-        self._context = source.make(current)
+        self._context = current.read(source)
 
     @property
     def context(self) -> CompressedContext:
@@ -97,12 +100,12 @@ class Chat:
         base, n_first = (held, self._n_first) if goes_on else (None, turn.n_history)
         conversation = conversation.settled(turn, base, n_first, params.max_new_tokens, params.asked_recall)
         context, margin = _read(conversation, base, turn), conversation.n_closing(turn)
-        inquiry = plan_inquiry(engine, context, [([*turn.question], params)], True, conversation.ceiling, margin)
-        inquiry = replace(inquiry, tools=tools, n_calls=turn.n_calls, messages=turn.messages)
+        inquiry = plan_inquiry(engine, Source.of(context), conversation.ceiling, [([*turn.question], params)], margin)
+        inquiry = replace(inquiry, tools=tools, messages=turn.messages)
         made: list[CompressedContext] = []
 
         def finish(sequence: SequenceState, batch: Batch) -> None:
-            reply = Reply(engine.prompts, tools, sequence, inquiry.n_calls).whole().message(inline=True)
+            reply = Reply(engine.prompts, tools, sequence, turn.n_calls).whole().message(inline=True)
             prompt = replace(conversation, thinking=held.enable_thinking).following(turn, reply)
             after = conversation.after(context, prompt.token_ids, sequence.cache, batch)
             made.append(
@@ -120,7 +123,7 @@ class Chat:
 
 def _read(conversation: Conversation, context: CompressedContext | None, turn: Turn) -> CompressedContext:
     """The context of a turn: the chat's own, unless the turn adds to it or changes how it is written."""
-    ceiling = conversation.growth.ceiling
+    ceiling = conversation.compressor.ceiling
     for end in sorted({turn.n_history, turn.n_context}):
         ready = context is not None and context.n_tokens == end == n_held(context, turn.ids)
         # The context passes its ceiling if the model is in a wider dtype now.
@@ -139,9 +142,9 @@ def _opening(
         source = parse_growth(engine, start, None, defaults, {**explicit, "tools": None})
     else:
         source = parse_source(engine, _start(engine, start), merged(defaults, explicit) | {"cache": None})
-    source = with_system_pinned(engine, source).settled(engine, recall=recall).checked(engine)
+    engine.check(source := resolved(engine, with_system_pinned(engine, source), recall=recall))
     engine.check_growth(source.config)
-    if (ceiling := engine.growth(source.config).ceiling) is None:
+    if (ceiling := engine.compressor(source.config).ceiling) is None:
         return source
     n_tokens = source.n_tokens
     ceiling.check(n_tokens, answering=True, n_more=None)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from .compress.ceiling import LEAST_BUDGET, LEAST_TAIL, Ceiling
-from .compress.growth import REPLAY_ROOM, has_unseen_images
+from .compress.limits import REPLAY_ROOM, has_unseen_images
 from .compress.recall.index import LONGEST
 from .compress.recall.recalled import LITTLE_LOST, allowance
 from .engine.params import SAMPLING

@@ -16,14 +16,15 @@ from .compress.options import PrefillOptions, Timing
 from .config import chosen_config, merged, resolve
 from .engine.engine import DEFAULT_ROWS, Engine
 from .engine.params import NAMES
-from .frontend import request
 from .frontend.answers import Answers, Stream
 from .frontend.checking import check
 from .frontend.documents import compress_documents, update
+from .frontend.extending import parse_growth
+from .frontend.inquiry import Inquiry, parse_inquiry
 from .frontend.loading import with_own_weights
-from .frontend.request import Inquiry, check_names, parse_job
+from .frontend.options import CALL, CONTEXT, OTHER_WEIGHTS, check_names, flag, is_chat
 from .frontend.scoring import score
-from .frontend.source import OTHER_WEIGHTS, Source, flag, is_chat, parse_growth, parse_source
+from .frontend.source import compressed, parse_source
 from .inputs.prompts import Messages
 from .internals.transformers import reroute
 from .kv.config import Variant
@@ -66,7 +67,7 @@ class KVPressTextGenerationPipeline(Pipeline):
         self.engine: Engine = CompatibleEngine(model, tokenizer, self.device, processor)
         if not isinstance(self._defaults.get("max_new_tokens"), list | tuple):
             self.engine.options({"max_new_tokens": 2**62} | {k: v for k, v in self._defaults.items() if k in NAMES})
-        self.engine.check(chosen_config(self._defaults | {"budget": None}), PrefillOptions(), 0)
+        self.engine.check_config(chosen_config(self._defaults | {"budget": None}), PrefillOptions())
 
     def __call__(self, inputs: Any = None, question: str | None = None, **options: Any) -> Any:
         """Answer about a text, chat messages or a `CompressedContext`; given a list of them, a list of results.
@@ -79,21 +80,21 @@ class KVPressTextGenerationPipeline(Pipeline):
         if question is not None:
             options["question"] = question
         size = self._rows(options.pop("batch_size", None))
-        check_names(options, request.CALL)
+        check_names(options, CALL)
         many = isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes | Mapping) and not is_chat(inputs)
-        jobs = self._jobs(inputs if many else [inputs], options)
-        answers = Answers(self.engine, jobs, size)
+        inquiries = self._inquiries(inputs if many else [inputs], options)
+        answers = Answers(self.engine, inquiries, size)
         for _ in answers.run():
             pass
-        results = [answers.result(job) for job in jobs]
+        results = [answers.result(inquiry) for inquiry in inquiries]
         return results if many else results[0]
 
     def stream(self, context: Any, question: str | None = None, **options: Any) -> Stream:
         """The answer to one question as chunks of text, each released once it is certain."""
-        [job] = self._jobs([context], options if question is None else {**options, "question": question})
-        if len(job.questions) != 1:
-            raise ValueError(f"stream answers one question, and questions has {len(job.questions)}")
-        return Stream(Answers(self.engine, [job], None), job)
+        [inquiry] = self._inquiries([context], options if question is None else {**options, "question": question})
+        if len(inquiry.questions) != 1:
+            raise ValueError(f"stream answers one question, and questions has {len(inquiry.questions)}")
+        return Stream(Answers(self.engine, [inquiry], None), inquiry)
 
     def compress(
         self,
@@ -108,15 +109,15 @@ class KVPressTextGenerationPipeline(Pipeline):
         In its place, `documents` gives texts by their names. They are read apart, so that `update` can replace one.
         """
         options = options if press is ... else {**options, "press": press}
-        check_names(options, request.CONTEXT)
+        check_names(options, CONTEXT)
         engine = self._refresh()
         if documents is not None:
             if context is not None:
                 raise ValueError("give a context or documents, not both")
             return compress_documents(engine, documents, merged(self._defaults, options))
         if isinstance(context, CompressedContext):
-            return parse_growth(engine, context, None, self._defaults, options).compressed(engine)
-        return parse_source(engine, context, merged(self._defaults, options)).compressed(engine)
+            return compressed(engine, parse_growth(engine, context, None, self._defaults, options))
+        return compressed(engine, parse_source(engine, context, merged(self._defaults, options)))
 
     def extend(
         self, context: CompressedContext, text: str | Sequence[Mapping[str, Any]], **options: Any
@@ -126,9 +127,10 @@ class KVPressTextGenerationPipeline(Pipeline):
         The press, and the ratio, budget or size, are those that made the context, unless others are given.
         `text` may also be a list of text and image parts, as in a message.
         """
-        check_names(options, request.CONTEXT)
+        check_names(options, CONTEXT)
         check_type("the text", text, list if isinstance(text, list) else str, "a string, or a list of parts")
-        return parse_growth(engine := self._refresh(), context, text, self._defaults, options).compressed(engine)
+        engine = self._refresh()
+        return compressed(engine, parse_growth(engine, context, text, self._defaults, options))
 
     def update(
         self, context: CompressedContext, documents: Mapping[str, str | None], **options: Any
@@ -137,7 +139,7 @@ class KVPressTextGenerationPipeline(Pipeline):
 
         Only the new texts are read. It takes the options of `compress`, and keeps the press and the size otherwise.
         """
-        check_names(options, request.CONTEXT)
+        check_names(options, CONTEXT)
         return update(self._refresh(), context, documents, self._defaults, options)
 
     def check(
@@ -183,9 +185,7 @@ class KVPressTextGenerationPipeline(Pipeline):
         self, context: str | Messages, variants: Sequence[Variant], **options: Any
     ) -> list[tuple[CompressedContext, Timing]]:
         """Several compressions of one context for the price of one prefill, and of one scoring a press."""
-        check_names(
-            options, request.CONTEXT - {"press", "ratio", "budget", "max_cache_bytes", "bits", "codec", "cache"}
-        )
+        check_names(options, CONTEXT - {"press", "ratio", "budget", "max_cache_bytes", "bits", "codec", "cache"})
         self._refresh()
         given = merged(self._defaults, options) | {"cache": None}
         variants = [chosen_config(vars(config)) for config in variants]
@@ -236,22 +236,22 @@ class KVPressTextGenerationPipeline(Pipeline):
         self.engine.refresh()
         return self.engine
 
-    def _jobs(self, items: Iterable[Any], options: Mapping[str, Any]) -> list[Inquiry]:
+    def _inquiries(self, items: Iterable[Any], options: Mapping[str, Any]) -> list[Inquiry]:
         self._refresh()
-        jobs = []
+        inquiries = []
         for item in items:
             own = dict(item) if isinstance(item, Mapping) else {"context": item}
             if "context" not in own:
                 raise ValueError(f"an item given as a dict needs a 'context', and this one has {sorted(own)}")
-            jobs.append(parse_job(self.engine, own.pop("context"), self._defaults, merged(options, own)))
-        caches = [first.reading.cache for job in jobs if isinstance(first := job.contexts[0], Source)]
+            inquiries.append(parse_inquiry(self.engine, own.pop("context"), self._defaults, merged(options, own)))
+        caches = [inquiry.sources[0].reading.cache for inquiry in inquiries]
         given = [id(cache) for cache in caches if cache is not None]
         if len(set(given)) < len(given):
             raise ValueError("one cache cannot hold several contexts: leave cache out, or give each item its own")
-        return jobs
+        return inquiries
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-        check_names(options, request.CALL)
+        check_names(options, CALL)
         return {}, options, {}
 
     # The base class's three stages would pad batches, so `__call__` does not use them. They serve `run_single`.

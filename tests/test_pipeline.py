@@ -141,9 +141,8 @@ def test_a_finished_context_is_freed_before_the_next_is_read(pipe, monkeypatch):
 
     def watched(*args):
         assert all(reference() is None for reference in made)
-        results = compress(*args)
-        made.append(weakref.ref(results[0][0]))
-        return results
+        made.append(weakref.ref(context := compress(*args)))
+        return context
 
     monkeypatch.setattr(pipe.engine, "read", watched)
     gc.disable()

@@ -9,14 +9,15 @@ import torch
 
 from ..backends.reference import ReferenceBackend
 from ..compress.compressor import Compressor
+from ..compress.limits import check_config, check_length
 from ..compress.options import PrefillOptions
+from ..compress.pressing import backend_for
 from ..inputs.prompts import ContextPrompt, Prompts
 from ..kv.config import CompressionConfig
 from ..kv.identity import ModelIdentity
 from ..model.parity import examine
 from ..model.runner import Runner
 from ..presses.own import build_press
-from ..support.memo import Clock
 from . import models
 from .pretend.cards import Cards
 from .pretend.hollow import Hollow, is_large
@@ -37,21 +38,23 @@ def estimate_suite(suite: Suite, document: Document, tell: Callable[[str], None]
     dtype = shape_dtype(suite.dtype, "cuda")
     runner = _hollow_runner(suite.shape, dtype)
     prompts = Prompts(models.word_tokenizer(runner.config.vocab_size, [document.text]))
-    compressor = Compressor(ReferenceBackend(runner), prompts, ModelIdentity("", {}, ""))
+    backend, identity = ReferenceBackend(runner), ModelIdentity("", {}, "")
     jobs = []
     for work in suite.works:
         config = CompressionConfig(build_press(work.press, work.ratio, **work.press_options), work.budget)
         options, ids = PrefillOptions(work.chunk_size, seed=0), document.task(work, prompts).context
-        compressor.check(config, options, len(ids))
-        jobs.append((work, ContextPrompt(ids, ""), config, options))
+        check_config(config, options)
+        check_length(runner, config, options, len(ids), None)
+        compressor = Compressor(backend_for(backend, config.method), prompts, identity, config, options)
+        jobs.append((work, ContextPrompt(ids, ""), compressor))
     works = []
-    for work, prompt, config, options in jobs:
+    for work, prompt, compressor in jobs:
         tell(f"{work.name}: estimating")
         gc.collect()
         cards = Cards()
         hollow = Hollow(cards)
         with torch.no_grad(), runtime(cards), hollow, Placement(cards):
-            [(context, _)] = compressor.compress(prompt, [config], options, Clock())
+            context = compressor.extended(compressor.plan(prompt))
         counts = {"operators": cards.operators.total(), "waits": cards.waits.total(), "peak_bytes": cards.peak}
         works.append(asdict(work) | {"estimate": counts | {"seconds": hollow.seconds, "cache_bytes": context.nbytes}})
         del context

@@ -42,7 +42,7 @@ class Growing:
     def _long_answer(self, task: Task, meter: Meter) -> Measurement:
         """A plain row with as many entries as the ceiling allows takes turns with it, so both feel any noise."""
         engine, question = self.engine, task.questions[0]
-        ceiling = SequenceCeiling(engine.growth(self.config, PrefillOptions(seed=0)))
+        ceiling = SequenceCeiling(engine.compressor(self.config, PrefillOptions(seed=0)))
         context, prefill = meter.timed(lambda: self._read(task.context, self.config, ceiling.sizes.tail(0)))
         size = max(1, (self.work.ceiling or 0) - PLAIN_TOKENS // 2)
         plain = self._read(list(islice(cycle(task.context), size)), CompressionConfig())
@@ -76,7 +76,7 @@ class Growing:
     def _chat(self, task: Task, meter: Meter) -> Measurement:
         engine, firsts, lengths, held = self.engine, [], [], []
         options = {"max_new_tokens": task.new_tokens, "ignore_eos": True, "seed": 0}
-        room = SequenceCeiling(engine.growth(self.config)).sizes.tail(0)
+        room = SequenceCeiling(engine.compressor(self.config)).sizes.tail(0)
         context, prefill = meter.timed(lambda: self._read(task.context, self.config, room))
         chat, began = Chat(lambda: engine, context, {}, options), time.perf_counter()
         for question in islice(cycle(self.questions), self.work.turns if len(task.context) == self.work.tokens else 2):

@@ -20,6 +20,7 @@ import torch
 from .. import __version__
 from ..compress.options import PrefillOptions
 from ..engine.engine import Engine
+from ..engine.limits import check_sequence
 from ..engine.scheduler import Request
 from ..frontend.loading import load_pipeline
 from ..inputs.prompts import ContextPrompt
@@ -84,10 +85,12 @@ class Ours:
         self.options: dict[str, Any] = {"eos_token_id": [], "prompt_lookup_num_tokens": work.speculation}
         self.full_bytes = 0
         options = engine.options(self.options | {"max_new_tokens": task.new_tokens})
-        start = engine.check(self.config, self.how, len(task.context))
-        engine.check_sequence(
-            start, max(task.questions, key=len), options, engine.supports_rollback(self.config, self.how)
+        engine.check_config(self.config, self.how)
+        start, drafts = (
+            engine.check_length(self.config, self.how, len(task.context)),
+            engine.can_draft(self.config, self.how, None),
         )
+        check_sequence(engine.runner, start, max(task.questions, key=len), options, drafts)
 
     def __call__(self, task: Task) -> Measurement:
         engine, meter = self.engine, self.meter
@@ -122,7 +125,8 @@ def _contender(engine: Engine, work: Work, task: Task, document: Document) -> Ou
     if work.ceiling is None:
         return plain
     config = replace(plain.config, max_cache_bytes=work.ceiling * engine.runner.token_bytes)
-    engine.check(config, plain.how, len(task.context))
+    engine.check_config(config, plain.how)
+    engine.check_length(config, plain.how, len(task.context))
     return Growing(engine, work, config, document.questions)
 
 

@@ -169,8 +169,7 @@ def compress(
     from .library import library
 
     documents = documents.taken_by(pipe, allow_other_weights)
-    if pipe.engine.unsupported_reason:
-        raise ValueError(f"this model's contexts cannot be saved: {pipe.engine.unsupported_reason}")
+    pipe.engine.check_saving()
     with StageBars() as progress:
         others = {"seed": seed, "enable_thinking": enable_thinking or None, "progress": progress}
         own = [one for one in documents.saved if Path(one.source or "").resolve() != output.resolve()]

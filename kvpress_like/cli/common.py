@@ -93,7 +93,8 @@ def choose_press(
     max_cache_bytes: str | int | None = None,
 ) -> Any:
     """The named press at its ratio, which is the default one if no size is given. With no name the pipeline chooses."""
-    from ..compress.options import PrefillOptions, check_config
+    from ..compress.limits import check_config
+    from ..compress.options import PrefillOptions
     from ..config import with_default_ratio
     from ..kv.config import CompressionConfig
     from ..presses.own import build_press

@@ -49,7 +49,7 @@ def inspect(
     documents = documents.taken_by(pipe, allow_other_weights)
     with common.StageBars() as progress:
         context = documents.compressed(pipe, options, {"seed": seed, "progress": progress})
-    if not context.can_save:
+    if not context.holds_entries:
         raise ValueError("this model or press keeps its entries in a Transformers Cache, which cannot be inspected")
     name = ", ".join(one.name for one in [*(file or ()), *(image or ())])
     engine, context, spans = pipe.engine, pipe.engine.adopt(context), ()

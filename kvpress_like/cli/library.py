@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ..config import chosen_config
-from ..frontend.documents import differences, is_updatable, why_not_apart
+from ..engine.adopting import check_maker
+from ..frontend.documents import differences, is_updatable
 from ..kv.context import CompressedContext
 from .common import stderr
 
@@ -14,7 +15,7 @@ def library(
     pipe: Any, files: Mapping[str, str], output: Path, reading: Mapping[str, Any], options: Mapping[str, Any]
 ) -> CompressedContext | None:
     """None if this model or these options need the files as one text."""
-    if "max_context_length" in reading or why_not_apart(pipe.engine, chosen_config(reading)):
+    if "max_context_length" in reading or pipe.engine.why_not_apart(chosen_config(reading)):
         return None
     earlier = _earlier(pipe, output, reading, bool(options["enable_thinking"]))
     if earlier is None:
@@ -34,7 +35,7 @@ def _earlier(pipe: Any, output: Path, reading: Mapping[str, Any], thinking: bool
     """What the output holds, if this model has made it and no flag asks for something else."""
     try:
         context = CompressedContext.load(output)
-        pipe.engine.check_maker(context, allow_other_weights=False)
+        check_maker(context, pipe.engine.identity)
     except (FileNotFoundError, ValueError):
         return None
     if context.config is None or not is_updatable(context) or context.enable_thinking != thinking:

@@ -2,157 +2,201 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from ..backends.base import Backend
 from ..inputs.prompts import ContextPrompt, Prompts
-from ..kv.bits import Bits
+from ..kv.bits import Bits, fewer
 from ..kv.config import CompressionConfig
 from ..kv.context import CompressedContext
 from ..kv.identity import ModelIdentity
 from ..kv.needs import Needs
-from ..kv.segments import Layers
+from ..kv.quantized import rounds
 from ..kv.stored import snapshot
 from ..model.runner import Runner
+from ..model.vision.images import images_in
 from ..prefill import Prefill
 from ..support.memo import Clock
+from ..support.namesakes import is_users
 from .ceiling import Ceiling, sized
-from .contexts import entries_of, holding
-from .options import PrefillOptions, Timing, check_config
+from .contexts import changed, closed, empty, entries_of, held_by, unmarked
+from .encoding import encoded
+from .limits import check_first_replay, check_unseen_images, reach, same_press
+from .options import PrefillOptions
 from .peaks import peaks
-from .pressing import backend_for
-from .reading import read
+from .pressing import backend_for, mean_length
+from .reading import read, read_chunk
+from .rereading import press_again
+from .thinning import without_results
 
-TOO_LONG = (
-    "give max_cache_bytes and no press, truncate it with max_context_length, or read it in chunks with "
-    "KeyRerotationPress, a budget and prefill_chunk_size"
-)
+
+@dataclass(frozen=True)
+class Plan:
+    """One read, with its size as a count of entries."""
+
+    context: CompressedContext
+    """What the tokens are read onto. It has no codec, unless there are none."""
+    prompt: ContextPrompt
+    sized: CompressionConfig
+    chunk_size: int | None
+
+    @property
+    def n_tokens(self) -> int:
+        return self.context.n_tokens + len(self.prompt.token_ids)
 
 
 @dataclass(frozen=True)
 class Compressor:
+    """Keeps the contexts of one model to one config: a press with its ratio, budget or ceiling."""
+
     backend: Backend
+    """From `backend_for`."""
     prompts: Prompts
     identity: ModelIdentity
+    config: CompressionConfig
+    options: PrefillOptions
 
-    def check(
-        self, config: CompressionConfig, options: PrefillOptions, n_tokens: int, base: CompressedContext | None = None
-    ) -> int:
-        """Refuse what cannot be compressed. Gives the position that the question will start from, at the latest.
+    @property
+    def runner(self) -> Runner:
+        return self.backend.runner
 
-        `n_tokens` counts those of the `base`, if there is a context that the others are read onto.
-        """
-        check_config(config, options)
-        if config.max_cache_bytes is not None:
-            Ceiling(backend_for(self.backend, config.method).runner, config).check(n_tokens)
-        config, options = self.sized(config, options, n_tokens)
-        target, start = config.final_budget(n_tokens), 0 if base is None else base.next_position
-        reach = start + n_tokens - (0 if base is None else base.n_tokens)
-        end = min(reach, target) if target is not None and config.needs & Needs.NEW_POSITIONS else reach
-        limit, needed = self.backend.runner.position_limit, min(reach, max(start, end) + (options.chunk_size or reach))
-        if limit is not None and needed > limit:
-            raise ValueError(
-                f"the context has {n_tokens} tokens and needs {needed} positions, but the model has {limit}: {TOO_LONG}"
-            )
-        return end
+    @cached_property
+    def ceiling(self) -> Ceiling | None:
+        return None if self.config.max_cache_bytes is None else Ceiling(self.runner, self.config)
 
-    def sized(
-        self, config: CompressionConfig, options: PrefillOptions, n_tokens: int, budgeted: bool = False
-    ) -> tuple[CompressionConfig, PrefillOptions]:
-        return sized(backend_for(self.backend, config.method).runner, config, options, n_tokens, budgeted)
+    def on(self, context: CompressedContext | None) -> "Compressor":
+        """For this context. One that holds expanded latents stays so, whatever the press."""
+        backend = self.backend if context is None else self.backend.for_context(context)
+        return self if backend is self.backend else replace(self, backend=backend_for(backend, self.config.method))
 
-    def compress(
-        self, prompt: ContextPrompt, configs: Sequence[CompressionConfig], options: PrefillOptions, clock: Clock
-    ) -> list[tuple[CompressedContext, Timing]]:
-        """Whole-context configs share one prefill, unless a press changes the ids or how the layers are held."""
-        groups: dict[tuple[tuple[int, ...], int | None, int | None, bool, Needs], dict[int, CompressionConfig]] = {}
-        for i, config in enumerate(configs):
-            press, ids = config.method.prepare(prompt.token_ids) if config.press else (None, prompt.token_ids)
-            fixed, reading = self.sized(replace(config, press=press), options, len(ids), bool(options.n_pinned))
-            size = reading.chunk_size if reading.chunk_size is not None and reading.chunk_size < len(ids) else None
-            latents = backend_for(self.backend, fixed.method).runner.holds_latents
-            groups.setdefault((tuple(ids), size, size and i, latents, config.needs & Needs.WINDOWS), {})[i] = fixed
-        results = {}
-        for (ids, size, *_), group in groups.items():
-            # In chunks, a ratio becomes the final budget at once: the peak is the same, and early chunks lose less.
-            ways = [replace(one, budget=one.final_budget(len(ids))) if size else one for one in group.values()]
-            backend, budget = backend_for(self.backend, ways[0].method), ways[0].budget
-            moved = size and budget is not None and ways[0].needs & Needs.NEW_POSITIONS
-            reach = min(len(ids), (budget or 0) + (size or 0)) if moved else len(ids)
-            rope_length = backend.runner.rope_lengths.at(max(reach, options.rope_length))
-            start = empty(backend.runner, prompt, self.identity, n_pinned=options.n_pinned, rope_length=rope_length)
-            before = self.opened(backend, start, options, prompt.n_opening)
-            for config in group.values():
-                if ids and config.needs & Needs.CONTEXT and (size is None or not config.needs & Needs.NEW_POSITIONS):
-                    press = config.at(len(ids))
-                    if not press.has_ratio or press.target_ratio:
-                        press.check_room(replace(before, token_ids=ids, layers=[]))
-            for i, (prefill, timing) in zip(group, read(before, ids, ways, size, clock), strict=True):
-                bits = prefill.bits or group[i].bits  # a press that looks at all layers may have asked for more
-                own = prompt if len(ids) == len(prompt.token_ids) else replace(prompt, texts=None)
-                context = context_of(prefill, own, self.identity, replace(configs[i], bits=bits))
-                results[i] = replace(context, peaks=peaks(prefill.runner, group[i], len(ids), len(ids), size)), timing
-        return [results[i] for i in range(len(configs))]
+    def plan(self, prompt: ContextPrompt, base: CompressedContext | None = None) -> Plan:
+        config, options, ids = self.config, self.options, prompt.token_ids
+        rope_length = self.runner.rope_lengths.at(options.rope_length)
+        context = self.adopted(base or empty(self.runner, prompt, self.identity, rope_length))
+        context = encoded(self.runner, context, None) if ids else context
+        if config.press is not None and not context.n_tokens:
+            press, ids = config.method.prepare(ids)
+            texts = prompt.texts if len(ids) == len(prompt.token_ids) else ()
+            config, prompt = replace(config, press=press), replace(prompt, token_ids=ids, texts=texts)
+        # A text in one piece gets the press's own ratio, as in kvpress. Otherwise a ratio becomes the final budget at
+        # once: the peak is the same, and early chunks lose less.
+        in_one_piece = not (context.n_tokens or options.n_pinned) and len(ids) <= (options.chunk_size or len(ids))
+        config, options = sized(self.runner, config, options, context.n_tokens + len(ids), budgeted=not in_one_piece)
+        return Plan(context, prompt, replace(config, bits=fewer(context.bits, config.bits)), options.chunk_size)
 
-    def opened(
-        self,
-        backend: Backend,
-        context: CompressedContext,
-        options: PrefillOptions,
-        n_opening: int,
-        as_stored: bool = True,
-        added: bool = False,
+    def extended(self, plan: Plan) -> CompressedContext:
+        """The plan's context with its tokens read, and pressed."""
+        context, ids, sized = plan.context, plan.prompt.token_ids, plan.sized
+        if self._keeps_all(plan):
+            n_pressed = context.n_pressed if sized.needs & Needs.CONTEXT else plan.n_tokens
+            return self.with_peaks(plan, self.added(context, ids, plan.chunk_size, n_pressed))
+        [(prefill, _)] = read(self.opened(plan), ids, [sized], plan.chunk_size, Clock())
+        return self.closed(plan, prefill)
+
+    def opened(self, plan: Plan, n_prompt: int | None = None, earlier: CompressedContext | None = None) -> Prefill:
+        """The plan's context as a press sees it, ready for the tokens. See `compacted` for the other arguments."""
+        context, ids, sized = plan.context, plan.prompt.token_ids, plan.sized
+        _, end = reach(sized, plan.chunk_size, plan.n_tokens, context.next_position, len(ids))
+        prefill = self.prefill(context, end, n_prompt)
+        if not context.n_tokens:
+            prefill = replace(prefill, n_opening=plan.prompt.n_opening)
+            check_first_replay(sized, replace(prefill, token_ids=ids, layers=[]), plan.chunk_size)
+        excess = mean_length(prefill) + len(ids) - (sized.budget or plan.n_tokens)
+        if self.options.old_results and excess > 0:
+            prefill = without_results(prefill, self.options.old_results, excess)
+        if lacks_notes(plan):
+            prefill = press_again(prefill, replace(sized, budget=sized.budget and plan.n_tokens), earlier)
+        return prefill
+
+    def closed(self, plan: Plan, prefill: Prefill) -> CompressedContext:
+        """The press's marks stay only on a context that is likely to be pressed again, or that cannot be read again."""
+        config, context = self.config, plan.context
+        grows = context.n_tokens or config.needs & Needs.STEPS or config.chosen or config.max_cache_bytes
+        marked = bool(grows or self.runner.after_images(prefill.token_ids))
+        if not marked and any(one.entry_bytes for one in config.family):
+            prefill = replace(prefill, start=0)
+        bits = prefill.bits or plan.sized.bits  # a press that looks at all layers may have asked for more
+        return self.with_peaks(plan, closed(context, prefill, bits, marked))
+
+    def with_peaks(self, plan: Plan, context: CompressedContext) -> CompressedContext:
+        n_new = len(plan.prompt.token_ids)
+        return replace(context, peaks=peaks(self.runner, plan.sized, plan.n_tokens, n_new, plan.chunk_size))
+
+    def added(
+        self, context: CompressedContext, ids: Sequence[int], size: int | None, n_pressed: int
+    ) -> CompressedContext:
+        """With these tokens read, and no press. Each chunk is a segment."""
+        end, total, size = context.next_position + len(ids), context.n_tokens + len(ids), size or max(1, len(ids))
+        for first in range(0, len(ids), size):
+            before = self.prefill(context, end, added=True)
+            [(prefill, _)] = read_chunk(before, ids[first : first + size], [CompressionConfig()], Clock(), total)
+            context = closed(context, replace(prefill, start=n_pressed))
+        return context
+
+    def adopted(self, context: CompressedContext) -> CompressedContext:
+        """The same entries, remembering this config. What another press has noted on them is dropped."""
+        check_unseen_images(self.runner, self.config, context)
+        layers, same = held_by(self.runner, context).layers, same_press(self.config, context)
+        return changed(
+            context,
+            layers=layers if same else layers.map(unmarked),
+            config=self.config.remembered(),
+            n_pressed=context.n_pressed if same else 0,
+            n_pinned=max(context.n_pinned, self.options.n_pinned),
+            decode_press=snapshot(self.config.press) if self.config.needs & Needs.STEPS else context.decode_press,
+            model=self.identity,
+            texts=[replace(one, apart=False) if one.apart else one for one in context.texts],
+        )
+
+    def prefill(
+        self, context: CompressedContext, end: int, n_prompt: int | None = None, added: bool = False
     ) -> Prefill:
-        """`as_stored` leaves codes for a pass to widen as it reads each layer. `added` leaves the segments shared."""
-        runner = backend.runner
+        """`end` is the position that its tokens will reach. With `added`, the segments stay shared."""
+        runner = self.runner
         layers: Any
-        if as_stored and context.next_position >= context.n_tokens:
+        if (added or self.config.layerwise) and context.next_position >= context.n_tokens:
+            # Codes stay as they are, and the pass widens them a layer at a time.
             layers = runner.entries_in(context.layers.added() if added else context.layers)
         else:
             layers = list(entries_of(runner, context, added=added))
         return Prefill(
             runner,
-            backend,
+            self.backend,
             self.prompts,
             context.token_ids,
             layers,
             start=context.n_pressed,
-            n_opening=n_opening,
-            rope_length=context.rope_length,
-            seed=options.seed,
-            progress=options.tell,
+            n_opening=self.prompts.n_opening(context) if context.n_tokens else 0,
+            rope_length=max(context.rope_length, runner.rope_lengths.at(min(end, runner.position_limit or end))),
+            seed=self.options.seed,
+            progress=self.options.tell,
             state=context.state,
             n_pinned=context.n_pinned,
+            n_prompt=n_prompt,
             codes=context.layers if context.bits else {},
             shared=context.layers.segments if added else (),
         )
 
+    def narrows(self, context: CompressedContext, bits: Bits | None) -> bool:
+        return bits != context.bits and any(rounds(bits, spec.dtype) for spec in self.runner.specs)
 
-def empty(runner: Runner, prompt: ContextPrompt, identity: ModelIdentity, **fields: Any) -> CompressedContext:
-    layers = Layers({spec.index: entries for spec, entries in zip(runner.specs, runner.empty(), strict=True)})
-    settings, fields = (prompt.closing, prompt.enable_thinking), fields | {"template": prompt.template}
-    fields["texts"] = prompt.texts or ()
-    return CompressedContext((), layers, (), 0, identity, *settings, **fields)
+    def _keeps_all(self, plan: Plan) -> bool:
+        """Whether the context's segments would come through the press unchanged, so that it need not see them."""
+        context, ids, sized = plan.context, plan.prompt.token_ids, plan.sized
+        if not context.layers.segments or images_in(ids) or self.narrows(context, sized.bits):
+            return False
+        if sized.press is None:
+            return True
+        if sized.takes_notes or sized.needs & (Needs.STEPS | Needs.WINDOWS | Needs.NEW_POSITIONS):
+            return False
+        longest = max(context.layers.mean_length([self.runner.specs[i].index]) for i in self.runner.pressed)
+        plain = all(one.has_ratio and not is_users(one) for one in sized.family)
+        return plain and sized.budget is not None and longest + len(ids) <= sized.budget
 
 
-def closed(
-    context: CompressedContext, prefill: Prefill, bits: Bits | None = None, keep_marks: bool = True
-) -> CompressedContext:
-    """The context that `prefill` was opened from, with what has been read and pressed since."""
-    layers = prefill.layers if prefill.shared else [entries.settled(keep_marks) for entries in prefill.layers]
-    changes = {name: getattr(prefill, name) for name in ("n_pinned", "rope_length", "report", "state")}
-    changes["n_pressed"] = prefill.start
-    return holding(prefill.runner, context, prefill.token_ids, layers, bits, prefill.codes, prefill.shared, **changes)
-
-
-def context_of(
-    prefill: Prefill, prompt: ContextPrompt, identity: ModelIdentity, config: CompressionConfig | None = None
-) -> CompressedContext:
-    """The press's marks stay only on a context that is likely to be pressed again, or that cannot be read again."""
-    config = config or CompressionConfig()
-    steps = config.needs & Needs.STEPS
-    marked = bool(steps or config.chosen or config.max_cache_bytes or prefill.runner.after_images(prefill.token_ids))
-    forgetful = not marked and any(one.entry_bytes for one in config.family)
-    decode_press = snapshot(config.press) if steps else None
-    start = empty(prefill.runner, prompt, identity, config=config.remembered(), decode_press=decode_press)
-    return closed(start, replace(prefill, start=0) if forgetful else prefill, config.bits, marked)
+def lacks_notes(plan: Plan) -> bool:
+    """Whether the press must first see the tokens that it has not marked."""
+    context, sized = plan.context, plan.sized
+    goes_on = bool(plan.prompt.token_ids or sized.needs & Needs.STEPS)
+    return goes_on and sized.takes_notes and context.n_pressed < context.n_tokens

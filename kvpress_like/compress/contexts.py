@@ -6,17 +6,43 @@ from typing import Any
 
 from torch import Tensor
 
+from ..inputs.prompts import ContextPrompt
 from ..kv.bits import Bits, fewer
 from ..kv.context import CompressedContext
 from ..kv.entries import PLACE, Entries, owned
+from ..kv.identity import ModelIdentity
 from ..kv.quantized import StoredEntries, following, quantize
 from ..kv.segments import LEAST_SHARED, Layers, Segment
 from ..kv.state import map_state
 from ..kv.texts import texts_before
 from ..model.runner import Runner
+from ..prefill import Prefill
 
 Tail = Sequence[tuple[Tensor, Tensor]]
 """For each layer, the keys [H, T, d] and values [H, T, dv] of the tokens that follow a context."""
+
+
+def empty(runner: Runner, prompt: ContextPrompt, identity: ModelIdentity, rope_length: int = 0) -> CompressedContext:
+    layers = Layers({spec.index: entries for spec, entries in zip(runner.specs, runner.empty(), strict=True)})
+    return framed(CompressedContext((), layers, (), 0, identity, "", rope_length=rope_length), prompt)
+
+
+def framed(context: CompressedContext, prompt: ContextPrompt) -> CompressedContext:
+    """With the prompt's notes on how a question joins on, and on where the user's texts lie."""
+    texts = context.texts if prompt.texts is None else [replace(text, apart=False) for text in prompt.texts]
+    return replace(
+        context, closing=prompt.closing, enable_thinking=prompt.enable_thinking, template=prompt.template, texts=texts
+    )
+
+
+def closed(
+    context: CompressedContext, prefill: Prefill, bits: Bits | None = None, keep_marks: bool = True
+) -> CompressedContext:
+    """The context that `prefill` was opened from, with what has been read and pressed since."""
+    layers = prefill.layers if prefill.shared else [entries.settled(keep_marks) for entries in prefill.layers]
+    changes = {name: getattr(prefill, name) for name in ("n_pinned", "rope_length", "report", "state")}
+    changes["n_pressed"] = prefill.start
+    return holding(prefill.runner, context, prefill.token_ids, layers, bits, prefill.codes, prefill.shared, **changes)
 
 
 def holding(

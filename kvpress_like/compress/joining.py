@@ -6,17 +6,24 @@ from typing import Any
 
 import torch
 
+from ..backends.base import Backend
 from ..inputs.prompts import JOINT, Prompts, open_turn
 from ..kv.config import CompressionConfig
 from ..kv.context import CompressedContext
 from ..kv.entries import PLACE, Entries
 from ..kv.quantized import StoredEntries
 from ..model.runner import Runner
-from .contexts import entries_of, holding, unmarked
+from .contexts import entries_of, held_by, holding, unmarked
+from .encoding import encoded
 
 
-def join(runner: Runner, prompts: Prompts, contexts: Sequence[CompressedContext]) -> CompressedContext:
+def join(backend: Backend, prompts: Prompts, contexts: Sequence[CompressedContext]) -> CompressedContext:
     """The first context, and then each other one without its opening, its keys rotated to where they now stand."""
+    runners = {backend.for_context(context).runner for context in contexts}
+    if len(runners) > 1:
+        backend.runner.warn_if_expanded("one of the contexts holds each head's own keys and values")
+    runner, codec = min(runners, key=lambda one: one.holds_latents), contexts[0].codec
+    contexts = [held_by(runner, context) for context in contexts]
     _check(runner, contexts)
     first, *others = contexts
     ids, end, parts = list(first.token_ids), first.next_position, []
@@ -61,7 +68,7 @@ def join(runner: Runner, prompts: Prompts, contexts: Sequence[CompressedContext]
         "template": template,
         "texts": texts,
     }
-    return holding(runner, first, ids, joined, shared=shared, **changes)
+    return encoded(runner, holding(runner, first, ids, joined, shared=shared, **changes), codec)
 
 
 def _placed(runner: Runner, context: CompressedContext, added: bool = False) -> dict[int, Entries]:

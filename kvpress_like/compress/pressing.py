@@ -1,14 +1,17 @@
 """The three moments at which a press is called, whoever has read the tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from ..backends.base import Backend
 from ..kv.config import CompressionConfig
 from ..kv.needs import Needs
 from ..layer import Layer
-from ..model.runner import Runner
+from ..model.runner import own_settings
 from ..model.vision.images import images_in
 from ..prefill import Prefill
 from ..support.namesakes import is_users
@@ -16,6 +19,13 @@ from .method import Method
 from .pinning import beside_pins, with_pins, without_pins
 
 PER_LAYER = Needs.LAYERS | Needs.STEPS  # a press that acts while decoding may need marks from the prefill
+
+
+@contextmanager
+def for_presses(device: torch.device) -> Iterator[None]:
+    """Not inference mode, whose tensors a press could not take gradients through."""
+    with torch.inference_mode(False), torch.no_grad(), own_settings(device):
+        yield
 
 
 def backend_for(backend: Backend, press: Method | None) -> Backend:
@@ -74,22 +84,6 @@ def _press_context(config: CompressionConfig, prefill: Prefill, n_pinned: int) -
 def after_step(press: Method, layer: Layer, state: dict[str, Any]) -> Layer:
     """Once a layer of a decode call has attended."""
     return press.press_step(press.noted(layer), state)
-
-
-def check_grid(runner: Runner, config: CompressionConfig, token_ids: Sequence[int]) -> None:
-    """Refuse what needs one position for each token, if an image's tokens stand in rows and columns."""
-    if not runner.has_grid(token_ids):
-        return
-    if any(spec.window is not None for spec in runner.specs):
-        raise ValueError(
-            f"{type(runner.model).__name__} takes no images with use_sliding_window: its windows count tokens, and "
-            f"an image's tokens share their positions"
-        )
-    if config.needs & Needs.NEW_POSITIONS:
-        raise ValueError(
-            f"{type(config.press).__name__} moves keys to new positions, and this model gives an image's tokens a "
-            f"row and a column: use a press that leaves them in place"
-        )
 
 
 def mean_length(prefill: Prefill) -> float:

@@ -1,4 +1,4 @@
-"""The prefill: one pass over a text for any number of presses, a pass for each chunk, or a pass to press again."""
+"""The prefill: one pass over a text for any number of presses, or a pass for each chunk."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from ..kv.config import CompressionConfig
-from ..kv.context import CompressedContext
 from ..kv.entries import Entries
 from ..kv.needs import Needs
 from ..kv.quantized import StoredEntries, following, quantize
@@ -80,7 +79,7 @@ def read_chunk(
             if parts:
                 kept = following(parts[0], runner.stored(index, kept))
             done = not parts and config.layerwise and (config.bits or seen + len(ids) == total)
-            result.append(timed(timing, _stored, runner, index, kept, config, earlier) if done else kept)
+            result.append(timed(timing, stored_layer, runner, index, kept, config, earlier) if done else kept)
         before.progress("prefill", seen + len(ids) * (index + 1) // len(past), total)
         return output
 
@@ -103,38 +102,7 @@ def read_chunk(
     return outcomes
 
 
-def read_again(
-    before: Prefill, count: int, config: CompressionConfig, earlier: CompressedContext | None = None
-) -> Prefill:
-    """Press entries that are there already. The last `count` tokens run again, only to give the press their queries.
-
-    A hybrid's state cannot go back. If those tokens all follow an `earlier` context, the run starts from there.
-    Otherwise it starts from the state that has read them already, and the queries are only near the true ones.
-    """
-    runner, layers, total = before.runner, list(before.layers), len(before.token_ids)
-    first, state = total - count, before.state if count < total else {}
-    if earlier is not None and earlier.state and earlier.n_tokens <= first:
-        first, state = earlier.n_tokens, earlier.state
-    place = max(0, before.next_position - (total - first))
-    reader = Reader(runner, before.backend, first, place, before.rope_length, before.seed)
-
-    def attend(index: int, call: Call) -> Tensor:
-        entries = runner.computed(layers[index])
-        past = replace(entries.between(0, first), next_position=place)
-        output, _ = reader.read(index, call, past, skip=index >= runner.holding[-1])
-        if index in runner.pressed:
-            layer = replace(reader.layer(index, call, entries), n_prompt=before.n_prompt)
-            layer = layer if len(layer.tokens) == count else replace(layer, new=layer.tokens[-count:])
-            if (pressed := after_layer(config, layer, before.n_pinned)) is not layer:
-                layers[index] = _stored(runner, index, pressed.pack(), config, layers[index])
-        before.progress("press", index + 1, len(layers))
-        return output
-
-    runner.read(before.token_ids[first:], place, before.rope_length, attend, state)
-    return after_prefill(config, before.with_layers(dict(enumerate(layers))))
-
-
-def _stored(
+def stored_layer(
     runner: Runner, index: int, entries: Entries, config: CompressionConfig, earlier: StoredEntries | None
 ) -> Any:
     """A pressed layer, rounded at once unless the press is still to see it: so only one layer is ever held wide."""

@@ -7,8 +7,9 @@ from typing import Any
 
 from ..backends.reference.selecting import Selection
 from ..compress.ceiling import Ceiling
+from ..compress.compaction import compacted, within
+from ..compress.compressor import Compressor
 from ..compress.contexts import entries_of, holding, n_shared
-from ..compress.growth import Growth
 from ..compress.method import Step
 from ..compress.pressing import may_sleep, n_queries
 from ..compress.recall.recalled import NOTHING, Recalled
@@ -23,14 +24,14 @@ from .batch import Batch, StepInput, Waking
 class SequenceCeiling:
     """How a sequence keeps to `max_cache_bytes`."""
 
-    growth: Growth
+    compressor: Compressor
     whole_turn: bool = False
     """Whether the context gives way to the answer as it does to the question, as a chat's history does."""
 
     @property
     def sizes(self) -> Ceiling:
-        assert self.growth.ceiling is not None
-        return self.growth.ceiling
+        assert self.compressor.ceiling is not None
+        return self.compressor.ceiling
 
 
 class SequenceCache:
@@ -51,7 +52,7 @@ class SequenceCache:
         self._selection = None if selector is None else Selection(selector, context)
         self.read_bytes = 0.0
         """What the last token of the latest model call has read."""
-        self.seed, self.ceiling = seed, ceiling and replace(ceiling, growth=ceiling.growth.on(context))
+        self.seed, self.ceiling = seed, ceiling and replace(ceiling, compressor=ceiling.compressor.on(context))
         self.recalled, self.prompt = recalled, recalled.before(prompt)
         self._n_prompt = context.n_tokens + len(self.prompt)
         self.nbytes = self.peak_bytes = context.nbytes
@@ -105,8 +106,7 @@ class SequenceCache:
                 self._read(batch, self._room)
             grown = self.grown(batch)
             room = ceiling.sizes.tail(grown.n_tokens)
-            compacted = ceiling.growth.extended(grown, room=room, n_prompt=self._n_prompt, earlier=self.context)
-            self._go_on(batch, compacted, self.n_tail)
+            self._go_on(batch, compacted(ceiling.compressor, grown, room, self._n_prompt, self.context), self.n_tail)
         return self._room - len(self.ids)
 
     def feed(self, batch: Batch, draft: Sequence[int] = (), n_logits: int = 1, stop: int | None = None) -> StepInput:
@@ -132,13 +132,13 @@ class SequenceCache:
 
     def finish(self, batch: Batch, origin: CompressedContext, ids: Sequence[int]) -> CompressedContext:
         """`origin` followed by these ids. What the sequence has read serves as far as it agrees with them."""
-        compacted = self.context.token_ids[self._began :]
-        shared = n_shared([*compacted, *self.ids[: self.n_tail]], ids) - len(compacted)
+        taken = self.context.token_ids[self._began :]
+        shared = n_shared([*taken, *self.ids[: self.n_tail]], ids) - len(taken)
         if origin.n_tokens != self._began or shared < (self.n_tail if self.context.state else 0):
             batch.release(self)
             self._begin(origin, ids)
         else:
-            self.ids, self.n_tail = list(ids[len(compacted) :]), shared
+            self.ids, self.n_tail = list(ids[len(taken) :]), shared
         if self.n_tail < len(self.ids):
             self.make_room(batch)
             self._read(batch, len(self.ids))
@@ -160,7 +160,7 @@ class SequenceCache:
         if self._waking is not None:
             context, self._calls, self._waking = self._waking.result, [], None
             assert context is not None
-            self._go_on(batch, context if self.ceiling is None else self.ceiling.growth.within(context), n_tail)
+            self._go_on(batch, context if self.ceiling is None else within(self.ceiling.compressor, context), n_tail)
 
     def _go_on(self, batch: Batch, context: CompressedContext, n_compacted: int) -> None:
         """From a new context, with an empty tail."""
@@ -176,7 +176,7 @@ class SequenceCache:
         if context.n_tokens == self._began and n_own <= most and (ceiling.whole_turn or not self.n_tail):
             room = min(most, max(usual, n_own + ahead + usual // 2))
             if room + self._n_quoted > self._room:
-                self._go_on(batch, ceiling.growth.extended(context, room=room), 0)
+                self._go_on(batch, compacted(ceiling.compressor, context, room), 0)
 
     def _wakes(self, tokens: Sequence[int]) -> Waking | None:
         """What the batch needs if the decode-time press acts after this call."""

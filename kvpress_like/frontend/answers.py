@@ -1,16 +1,18 @@
 """One call of the pipeline: its inquiries as the scheduler's requests, and their sequences as results."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from ..compress.source import Source
 from ..engine.engine import DEFAULT_ROWS, Engine
 from ..engine.scheduler import Prefills, Request
 from ..engine.sequence import SequenceState
+from ..inputs.history import count_calls
 from ..support.namesakes import is_users
+from .inquiry import Inquiry
 from .reply import Reply
-from .request import Inquiry
-from .source import Source
 
 
 class Answers:
@@ -27,17 +29,16 @@ class Answers:
         # Items that repeat a text run next to each other, so that they share its prefill.
         groups: dict[Hashable, list[tuple[Inquiry, int]]] = {}
         for inquiry in inquiries:
-            for i, context in enumerate(inquiry.contexts):
-                groups.setdefault(context.key if isinstance(context, Source) else context, []).append((inquiry, i))
+            for i, source in enumerate(inquiry.sources):
+                groups.setdefault(source.key, []).append((inquiry, i))
         for key, group in enumerate(groups.values()):
             for inquiry, i in group:
-                prompt, options = inquiry.questions[i] if inquiry.questions else ([], None)
-                context = inquiry.contexts[i]
-                maker = partial(context.make, engine) if isinstance(context, Source) else context
-                request = Request(maker, prompt, options, key, inquiry.ceiling, finish)
-                if isinstance(context, Source) and _may_share(engine, context):  # short ones share a model call
-                    request.size = len(context.prompt.token_ids)
-                self._open[request] = inquiry, i
+                source, (prompt, options) = (
+                    inquiry.sources[i],
+                    inquiry.questions[i] if inquiry.questions else ([], None),
+                )
+                context, size = source.ready or partial(engine.read, source), _size(engine, source)
+                self._open[Request(context, prompt, options, key, inquiry.ceiling, finish, size)] = inquiry, i
         self._scheduler.submit(self._open)
 
     def run(self) -> Iterator[str]:
@@ -58,7 +59,7 @@ class Answers:
         details = sequence.details | {"recalled": sequence.cache.recalled.citations(inquiry.messages)}
         if not inquiry.tools.functions:
             return details
-        reply = Reply(self._prompts, inquiry.tools, sequence, inquiry.n_calls).whole()
+        reply = Reply(self._prompts, inquiry.tools, sequence, count_calls(inquiry.messages)).whole()
         return details | {"final_answer": reply.text, "tool_calls": reply.calls}
 
     def result(self, inquiry: Inquiry) -> dict[str, Any]:
@@ -73,10 +74,11 @@ class Answers:
         return own | {"compression": self._compression[inquiry]}
 
 
-def _may_share(engine: Engine, source: Source) -> bool:
-    """A user's press or `progress` may keep notes from layer to layer, so it is shown one context at a time."""
+def _size(engine: Engine, source: Source) -> float:
+    """Short texts share a model call. A user's press or `progress` may keep notes from layer to layer, and cannot."""
     users = source.reading.progress is not None or any(map(is_users, source.config.family))
-    return not (users or engine.limitation(source.config, source.reading, source.base))
+    shares = not (users or source.ready) and engine.can_share(source.config, source.reading)
+    return len(source.prompt.token_ids) if shares else math.inf
 
 
 class Stream(Iterator[str]):

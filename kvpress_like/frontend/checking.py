@@ -9,16 +9,18 @@ from typing import Any
 import torch
 
 from ..compress.recall.index import Index
+from ..compress.source import Source
 from ..config import merged
 from ..engine import params as decoding
 from ..engine.engine import Engine
+from ..engine.limits import check_sequence
 from ..inputs.prompts import ContextPrompt
 from ..kv.config import CompressionConfig
 from ..kv.context import CompressedContext
 from ..support.checks import check_type
 from .answers import Answers
-from .request import check_names, parse_job
-from .source import OTHER_WEIGHTS, Source, parse_reading
+from .inquiry import parse_inquiry
+from .options import OTHER_WEIGHTS, check_names, parse_reading
 
 NAMES = (decoding.NAMES - {*decoding.SAMPLING, "do_sample"}) | {"answer_prefix", "progress", OTHER_WEIGHTS}
 N_PASSAGES = 4  # that its own questions are about
@@ -44,22 +46,21 @@ def check(
     if engine.runner.after_images(context.token_ids):
         raise ValueError("there is no full cache to compare with: the context's images cannot be read again")
     questions = own_questions(engine, context) if questions is None else questions
-    pressed = parse_job(engine, context, {}, given | {"questions": questions})
+    pressed = parse_inquiry(engine, context, {}, given | {"questions": questions})
     if not pressed.questions:
         raise ValueError("questions is empty: leave it out to have some made")
     for ids, options in pressed.questions:
-        engine.check_sequence(context.n_tokens, ids, options)
+        check_sequence(engine.runner, context.n_tokens, ids, options)
     prompt = ContextPrompt(context.token_ids, context.closing, 0, context.enable_thinking, context.template)
     reading = replace(parse_reading(given), rope_length=context.rope_length)
-    whole = Source(prompt, CompressionConfig(), reading).make(engine)
-    full = replace(pressed, contexts=[whole] * len(pressed.contexts))
+    whole = engine.read(Source(prompt, CompressionConfig(), reading))
+    full = replace(pressed, sources=[Source.of(whole)] * len(pressed.sources))
     answers = Answers(engine, [pressed, full], size)
     for _ in answers.run():
         pass
     ours, theirs, rows = answers.result(pressed), answers.result(full), []
     for i, (ids, options) in enumerate(pressed.questions):
-        own, along = pressed.contexts[i], theirs["details"][i]["token_ids"]
-        assert isinstance(own, CompressedContext)
+        own, along = engine.read(pressed.sources[i]), theirs["details"][i]["token_ids"]
         p, q = engine.logprobs([(whole, ids, along), (own, ids, along)], options=[options] * 2)
         kl = torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum(-1).clamp(min=0)
         texts = {"question": questions[i], "answer": ours["answers"][i], "full_answer": theirs["answers"][i]}

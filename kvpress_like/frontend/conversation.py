@@ -13,9 +13,11 @@ from typing import Any
 import torch
 
 from ..compress.ceiling import Ceiling
+from ..compress.compaction import after_turn
+from ..compress.compressor import Compressor
 from ..compress.contexts import n_shared
-from ..compress.growth import Growth
 from ..compress.options import PrefillOptions
+from ..compress.source import Source
 from ..config import resolve
 from ..engine.batch import Batch
 from ..engine.cache import SequenceCache, SequenceCeiling
@@ -28,7 +30,7 @@ from ..inputs.tools import Tools
 from ..kv.config import CompressionConfig
 from ..kv.context import CompressedContext
 from ..model.vision.images import ImageToken, carrying
-from .source import Source, capacity
+from .lengths import capacity
 from .transcript import Transcript, Written, stand_ins
 
 # Of a prompt in one piece, the question is the last paragraph if that is short, and else a fixed number of tokens.
@@ -90,13 +92,13 @@ class Conversation:
         return (plain.using(**self.variables) if self.variables else plain).offering(self.tools.notes)
 
     @cached_property
-    def growth(self) -> Growth:
-        return self.engine.growth(self.config, self.reading)
+    def compressor(self) -> Compressor:
+        return self.engine.compressor(self.config, self.reading)
 
     @property
     def ceiling(self) -> SequenceCeiling | None:
         """How an answer keeps to `max_cache_bytes`."""
-        return None if self.config.max_cache_bytes is None else SequenceCeiling(self.growth, whole_turn=True)
+        return None if self.config.max_cache_bytes is None else SequenceCeiling(self.compressor, whole_turn=True)
 
     @property
     def allowed(self) -> Allowed:
@@ -238,7 +240,7 @@ class Conversation:
 
     def read(self, base: CompressedContext | None, turn: Turn, end: int) -> CompressedContext:
         """The context of the prompt's first tokens. `base` serves as far as it holds the same ones."""
-        ids, ceiling = turn.ids[:end], self.growth.ceiling
+        ids, ceiling = turn.ids[:end], self.compressor.ceiling
         base = None if base is None else self.rewound(base, ids)
         first = 0 if base is None else base.n_tokens
         if base is not None and first < end <= turn.n_history and self.stays_whole(turn, first, end):
@@ -248,8 +250,8 @@ class Conversation:
         room, n_pinned = 0 if ceiling is None else ceiling.tail(end), min(self.reading.n_pinned, end)
         prompt = ContextPrompt(ids[first:], "", min(turn.n_opening, end), self.thinking, {"n_opening": turn.n_opening})
         source = Source(prompt, self.config, replace(self.reading, room=room, n_pinned=n_pinned), base)
-        self.engine.check_images(self.config, self.reading, prompt.token_ids)
-        return source.checked(self.engine).make(self.engine)
+        self.engine.check(source)
+        return self.engine.read(source)
 
     def after(
         self, before: CompressedContext, ids: Sequence[int], cache: SequenceCache, batch: Batch
@@ -257,7 +259,8 @@ class Conversation:
         """The context of the `following` ids, once an answer to `before` has ended. Its cache holds most of the new."""
         # Where the history alone has given way to this turn, it need not do so again.
         before = self.rewound(cache.context if cache.context.n_tokens == before.n_tokens else before, ids)
-        return self.growth.after_turn(before, cache.finish(batch, before, ids[before.n_tokens :]))
+        grown = cache.finish(batch, before, ids[before.n_tokens :])
+        return after_turn(self.compressor.on(grown), before, grown)
 
     def following(self, turn: Turn, reply: Mapping[str, Any]) -> ContextPrompt:
         """The chat with the turn and its reply, up to the next question, or to the results of the reply's calls."""
@@ -268,7 +271,7 @@ class Conversation:
     def rewound(self, context: CompressedContext, ids: Sequence[int]) -> CompressedContext:
         """Without its tokens from the first that these do not have."""
         count = n_held(context, ids)
-        return context if count == context.n_tokens else self.engine.rewound(context, count, lambda: self.growth)
+        return context if count == context.n_tokens else self.engine.rewound(context, count, lambda: self.compressor)
 
     def stays_whole(self, turn: Turn, first: int, end: int) -> bool:
         """Whether these tokens of a chat are few enough that a ratio or a budget presses only those before them."""
@@ -277,7 +280,7 @@ class Conversation:
 
     def keeps_all(self, n_tokens: int) -> bool:
         """Whether a context of this length loses no entry."""
-        if self.config.max_cache_bytes is not None and (ceiling := self.growth.ceiling):
+        if self.config.max_cache_bytes is not None and (ceiling := self.compressor.ceiling):
             return ceiling.holds(n_tokens, ceiling.tail(n_tokens))
         return self.config.press is None or (self.config.final_budget(n_tokens) or 0) >= n_tokens
 

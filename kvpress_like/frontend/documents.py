@@ -9,10 +9,10 @@ import torch
 from ..compress.ceiling import LEAST_BUDGET, MOVING_LADDER, Ceiling
 from ..compress.contexts import held_by
 from ..compress.documents import Part, assembled
-from ..compress.growth import REPLAY_ROOM, for_presses
-from ..compress.joining import why_immovable
+from ..compress.limits import REPLAY_ROOM
 from ..compress.options import PrefillOptions
-from ..compress.pressing import backend_for
+from ..compress.pressing import backend_for, for_presses
+from ..compress.source import Source
 from ..config import chosen_config, remembered_config, resolve
 from ..engine.engine import Engine
 from ..inputs.named import Named
@@ -25,7 +25,8 @@ from ..kv.context import CompressedContext
 from ..kv.needs import Needs
 from ..model.runner import Runner
 from ..support.checks import check_type, suggest
-from .source import OTHER_WEIGHTS, Source, capacity, flag, parse_reading, too_long
+from .lengths import capacity, too_long
+from .options import OTHER_WEIGHTS, flag, parse_reading
 
 FAIR = 3 / 4  # of its share is enough for a new document, if the others then lose nothing
 MOVING_BITS = [*MOVING_LADDER][-1]
@@ -70,15 +71,6 @@ def is_updatable(context: CompressedContext) -> bool:
     return whole and len({*context.documents}) == len(context.texts)
 
 
-def why_not_apart(engine: Engine, config: CompressionConfig) -> str:
-    """Why this model or this press cannot make a knowledge base; empty if they can."""
-    if config.codec is not None:
-        return "a codec may mix their entries"
-    if config.needs & Needs.STEPS or (config.press is not None and config.method.control_tokens):
-        return f"{type(config.press).__name__} acts while decoding, or needs a mark in the text"
-    return engine.limitation(config, PrefillOptions()) or why_immovable(engine.runner)
-
-
 def differences(engine: Engine, context: CompressedContext, documents: Mapping[str, str]) -> dict[str, str | None]:
     """The update after which the context holds just these documents."""
     held = {
@@ -114,8 +106,9 @@ def _built(
     given: Mapping[str, Any],
 ) -> CompressedContext:
     reading, n_opening = parse_reading(given), len(opening.token_ids)
+    engine.check_config(config, reading)
     most, allowed = capacity(engine, config, reading), flag(given, "allow_special_tokens")
-    if why := why_not_apart(engine, config):
+    if why := engine.why_not_apart(config):
         raise ValueError(f"the documents cannot be read apart, so give them as one text: {why}")
     new = {name: _prompt(engine, opening, name, text, most, allowed) for name, text in documents.items() if text}
     kept = {name: part for name, part in held.items() if name not in documents}
@@ -125,7 +118,7 @@ def _built(
     config = resolve(engine.runner, config, [0] * n_tokens, n_more=REPLAY_ROOM)
     runner = backend_for(engine.backend, config.method).runner
     closes_gaps = bool(config.needs & Needs.NEW_POSITIONS) or (limit is not None and n_tokens > limit)
-    engine.check(config, reading, n_tokens if not closes_gaps or config.max_cache_bytes else 0)
+    engine.check_length(config, reading, n_tokens if not closes_gaps or config.max_cache_bytes else 0)
     sized = _sized(runner, config, n_tokens)
     if limit is not None and closes_gaps and (sized.final_budget(n_tokens) or n_tokens) >= limit:
         raise too_long(engine, limit)
@@ -139,11 +132,11 @@ def _built(
     rope_length = next((part.context.rope_length for part in kept.values()), rope_length)
     reading = replace(reading, rope_length=rope_length, n_pinned=n_opening * (share is not None))
     sources = {name: _source(engine, prompt, sized, share, reading) for name, prompt in new.items()}
-    start = Source(opening, CompressionConfig(), PrefillOptions(rope_length=rope_length)).make(engine)
+    start = engine.read(Source(opening, CompressionConfig(), PrefillOptions(rope_length=rope_length)))
     made = dict[str, Part]()
     for name, source in sources.items():
         reading.tell("documents", len(made), len(sources))
-        context = source.make(engine)
+        context = engine.read(source)
         if context.rope_length != rope_length or context.next_position > context.n_tokens:
             raise ValueError(f"the document {name!r:.60} cannot be joined to the others: compress them all as one text")
         made[name] = Part(held_by(runner, context), context.texts[0])
@@ -197,7 +190,8 @@ def _source(
         budget = prompt.n_opening + max(LEAST_BUDGET, int(share * n_own))
         own = Ceiling(engine.runner, sized).chunk_size(len(prompt.token_ids))
         reading = replace(reading, chunk_size=reading.chunk_size or (own if sized.chunkable else None))
-    return Source(prompt, CompressionConfig(sized.press, budget), reading).checked(engine)
+    engine.check(source := Source(prompt, CompressionConfig(sized.press, budget), reading))
+    return source
 
 
 def _length(runner: Runner, parts: list[Part]) -> float:

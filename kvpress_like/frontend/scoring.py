@@ -14,8 +14,9 @@ from ..engine.params import SamplingParams
 from ..kv.context import CompressedContext
 from ..kv.texts import texts_before
 from ..support.errors import not_finite
-from .request import CONTEXT, check_names, open_context, parse_job, plan_inquiry, settled
-from .source import Source, flag, is_chat
+from .inquiry import parse_inquiry, plan_inquiry, settled
+from .options import CONTEXT, check_names, flag, is_chat
+from .source import open_context
 
 NAMES = CONTEXT | {"answer_prefix", "recall", "retriever", "selector"}
 
@@ -34,27 +35,28 @@ def score(
     answers = _encoded(engine, continuations, flag(merged(defaults, explicit), "allow_special_tokens"))
     longest = max(map(len, answers), default=0)
     if question is not None or is_chat(context):
-        job = parse_job(engine, context, defaults, {**explicit, "question": question, "max_new_tokens": longest})
-        [source], [(prompt, options)] = job.contexts, job.questions
-        ready = source.make(engine) if isinstance(source, Source) else source
+        inquiry = parse_inquiry(
+            engine, context, defaults, {**explicit, "question": question, "max_new_tokens": longest}
+        )
+        [source], [(prompt, options)] = inquiry.sources, inquiry.questions
+        ready = engine.read(source)
     else:
         if explicit.get("answer_prefix"):
             raise ValueError("answer_prefix needs a question: without one, make it part of the context")
         # The context's last token is read again, since its logits give the continuation's first token.
         opened, given = open_context(engine, context, defaults, explicit), merged(defaults, explicit)
-        ids = (opened.base or opened.prompt).token_ids if isinstance(opened, Source) else opened.token_ids
+        ids = (opened.base or opened.prompt).token_ids
         if not ids:
             raise ValueError("the context is empty, so nothing comes before the continuation's first token")
         prompt, own = [ids[-1]], {name: given.get(name) for name in ("seed", "recall", "retriever", "selector")}
         options = engine.options(own | {"max_new_tokens": max(0, longest - 1)})
-        opened, growth = settled(engine, opened, [(prompt, options)])
-        if isinstance(opened, Source) and not engine.can_cut(opened.config, opened.reading, len(ids)):
+        opened, ceiling = settled(engine, opened, [(prompt, options)])
+        if opened.ready is None and not engine.can_cut(opened.config, opened.reading, len(ids)):
             texts = texts_before(opened.prompt.texts or (), len(ids) - 1)
             opened = replace(opened, prompt=replace(opened.prompt, token_ids=ids[:-1], texts=texts))
-        job = plan_inquiry(engine, opened, [(prompt, options)], True, growth)
-        [source] = job.contexts
-        ready = _first(engine, source.make(engine) if isinstance(source, Source) else source, len(ids) - 1)
-    results = score_ids(engine, ready, prompt, answers, options.seed, job.ceiling, batch_size, options)
+        inquiry = plan_inquiry(engine, opened, ceiling, [(prompt, options)])
+        ready = _first(engine, engine.read(inquiry.sources[0]), len(ids) - 1)
+    results = score_ids(engine, ready, prompt, answers, options.seed, inquiry.ceiling, batch_size, options)
     return [{key: result[key] for key in ("token_ids", "logprobs", "is_greedy")} for result in results]
 
 
@@ -97,4 +99,6 @@ def _encoded(engine: Engine, continuations: Any, allowed: bool) -> list[list[int
 def _first(engine: Engine, context: CompressedContext, n_tokens: int) -> CompressedContext:
     if context.n_tokens <= n_tokens:
         return context
-    return engine.rewound(context, n_tokens, lambda: engine.growth(remembered_config(engine.runner, context, {}, {})))
+    return engine.rewound(
+        context, n_tokens, lambda: engine.compressor(remembered_config(engine.runner, context, {}, {}))
+    )

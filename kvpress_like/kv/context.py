@@ -67,8 +67,8 @@ class CompressedContext:
     index: Any = None
     """For recall, once a question has needed it. Until then it may be that of the context that this has grown from."""
 
-    can_save: ClassVar[bool] = True
-    """Whether `layers` holds all of it."""
+    holds_entries: ClassVar[bool] = True
+    """Whether `layers` holds all of it, so that it can be saved and read onto."""
 
     def __post_init__(self) -> None:
         if not isinstance(vars(self)["layers"], Layers):

@@ -97,7 +97,7 @@ class Service:
 
     def _warm_up(self, engine: Engine, settings: Settings) -> None:
         """Refuse settings that no request could run under, and spare the first one the model's one-time work."""
-        engine.check(settings.config, self.planner.reading, 0)
+        engine.check_config(settings.config, self.planner.reading)
         if settings.max_cache_bytes is not None:
             engine.check_growth(settings.config)
             Ceiling(engine.runner, settings.config).check(0, answering=True, n_more=None)

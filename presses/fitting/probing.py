@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kvpress_like.compress.compressor import context_of
+from kvpress_like.compress.contexts import closed, empty
 from kvpress_like.engine.batch import Batch, StepInput
 from kvpress_like.inputs.prompts import ContextPrompt
-from kvpress_like.kv.config import CompressionConfig
 from kvpress_like.kv.context import CompressedContext
 from kvpress_like.kv.identity import ModelIdentity
 from kvpress_like.model.vision.images import images_in
@@ -118,7 +117,4 @@ def _room(prefill: Prefill) -> int:
 
 def _contexts(prefills: Sequence[Prefill]) -> list[CompressedContext]:
     identity = ModelIdentity("", {}, "")  # these contexts never leave their model
-    return [
-        context_of(one, ContextPrompt(one.token_ids, ""), identity, CompressionConfig(bits=one.bits))
-        for one in prefills
-    ]
+    return [closed(empty(one.runner, ContextPrompt((), ""), identity), one, one.bits, False) for one in prefills]

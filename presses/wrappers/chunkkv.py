@@ -69,7 +69,7 @@ class ChunkKVPress(WrapperPress):
     def press_layer(self, layer: Layer) -> Layer:
         ratio = self.compression_ratio
         if ratio == 0 or layer.width < self.chunk_length:
-            return survivors(self.press, layer)
+            return survivors(self.inner, layer)
         chunks = Chunks(layer, self.inner.scores(layer), self.chunk_length)
         if isinstance(ratio, ExactRatio):  # a budget is met exactly, by keeping a part of one chunk
             return layer.keep(chunks.pool.first(chunks.order(), n_kept(layer.length, ratio)))

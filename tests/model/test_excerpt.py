@@ -4,7 +4,8 @@ import pytest
 
 import kvpress_like as kv
 from kvpress_like.compress.options import PrefillOptions
-from kvpress_like.frontend.source import capacity, parse_source
+from kvpress_like.frontend.lengths import capacity
+from kvpress_like.frontend.source import parse_source
 
 from ..tiny import HUGE, TEXT
 from .templates import chat, pipeline_for, read, written

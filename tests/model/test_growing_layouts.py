@@ -7,6 +7,9 @@ import pytest
 
 import kvpress_like as kv
 from kvpress_like.backends.reference import ReferenceBackend
+from kvpress_like.compress.options import PrefillOptions
+from kvpress_like.compress.source import Source
+from kvpress_like.inputs.prompts import ContextPrompt
 
 from ..compat.test_cache import ask
 from ..held import held_bytes
@@ -43,8 +46,8 @@ def test_a_chats_folded_turn_is_what_reading_it_gives(name):
     context = pipe.compress(TEXT, press=press_of(name))
     chat = pipe.chat(context, press=None, max_new_tokens=4)
     chat.ask("Who?")
-    growth = pipe.engine.growth(kv.Variant())
-    read = growth.extended(context, chat.context.token_ids[context.n_tokens :])
+    turn = ContextPrompt(chat.context.token_ids[context.n_tokens :], "")
+    read = pipe.engine.read(Source(turn, kv.Variant(), PrefillOptions(), context))
     read = replace(read, closing=chat.context.closing, template=chat.context.template)
     assert read.n_entries == chat.context.n_entries
     assert ask(pipe, read) == pytest.approx(ask(pipe, chat.context), abs=2e-4)

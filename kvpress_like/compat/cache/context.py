@@ -57,7 +57,7 @@ class CacheContext(SharedContext):
     spare: Method | None = None
     """A copy of a press with a hook of its own, as the prefill left it."""
 
-    can_save: ClassVar[bool] = False
+    holds_entries: ClassVar[bool] = False
 
     @property
     def supports_rollback(self) -> bool:

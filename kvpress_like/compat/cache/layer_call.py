@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ...backends.reference import ReferenceBackend
+from ...compress.limits import check_grid
 from ...compress.method import Method
-from ...compress.pressing import PER_LAYER, after_layer, after_prefill, after_step, check_grid
+from ...compress.pressing import PER_LAYER, after_layer, after_prefill, after_step
 from ...internals.transformers import STORED_TENSORS, attention_name, is_quantized
 from ...kv.config import CompressionConfig
 from ...kv.entries import PLACE, Entries, owned

@@ -56,7 +56,7 @@ def check(runner: Runner, config: CompressionConfig, options: PrefillOptions) ->
         if config.bits is not None:
             raise ValueError("bits cannot be used with cache=, which cannot hold quantized entries")
     sizes = {"max_cache_bytes": config.max_cache_bytes, "bits": config.bits, "prefill_chunk_size": options.chunk_size}
-    for name, value in sizes.items():
+    for name, value in (sizes | {"codec": config.codec}).items():
         if value is not None and (why := reason(runner, config, options)):
             raise ValueError(f"{name} cannot be used here: {why}")
     if config.needs & Needs.WINDOWS and (why := reason(runner, config, options)):
@@ -93,10 +93,9 @@ def fill(runner: Runner, context: CompressedContext, cache: Any) -> CompressedCo
     return SharedContext(**own, shared=[(one.keys, write_count(one.keys)) for one in layers])
 
 
-def compress(
-    compressor: Compressor, prompt: ContextPrompt, config: CompressionConfig, options: PrefillOptions
-) -> CacheContext:
+def compress(compressor: Compressor, prompt: ContextPrompt) -> CacheContext:
     """As `with press(model)` does it, on a shadow."""
+    config, options = compressor.config, compressor.options
     runner, cache = compressor.backend.expanded().runner, options.cache
     ids = prompt.token_ids if config.press is None else config.method.prepare(prompt.token_ids)[1]
     press = None if config.press is None else theirs(config.at(len(ids)))

@@ -26,7 +26,7 @@ def has_places(runner: Runner, context: CompressedContext) -> bool:
     """Whether each token still stands where it was read, and attention alone carries it to the question."""
     plain = not runner.mixers and not any(spec.window or spec.latent for spec in runner.specs)
     moved = context.next_position != context.n_tokens or any(PLACE in e.marks for e in context.layers.first.values())
-    return plain and not moved and context.decode_press is None
+    return plain and not moved and context.holds_entries and context.decode_press is None
 
 
 def is_fitted(context: CompressedContext) -> bool:

@@ -9,7 +9,8 @@ from ...compress.options import PrefillOptions
 from ...config import remembered_config, resolve
 from ...engine.engine import Engine
 from ...frontend.documents import compress_documents, is_updatable, update
-from ...frontend.source import capacity, parse_source
+from ...frontend.lengths import capacity
+from ...frontend.source import parse_source, resolved
 from ...kv.config import CompressionConfig
 from ...kv.context import CompressedContext
 from ..errors import refused
@@ -30,9 +31,9 @@ class Making:
     def text(self) -> Plan:
         engine, request = self.engine, self.request
         text = request.text or [message.for_template() for message in request.messages or ()]
-        source = parse_source(engine, text, self._options()).settled(engine).checked(engine)
+        engine.check(source := resolved(engine, parse_source(engine, text, self._options())))
         need = partial(Need, Footprint.of(engine, source.config, self.reading).reading(source.n_tokens))
-        return self._plan(lambda maker: source.make(engine), need, source.n_tokens)
+        return self._plan(lambda maker: engine.read(source), need, source.n_tokens)
 
     def documents(self, named: Named | None, old: CompressedContext | None) -> Plan:
         """`old` is the `named` context that is to be updated, with its entries, which no plan may hold."""
@@ -41,6 +42,7 @@ class Making:
         if old is not None and not is_updatable(old):
             raise refused("update", "needs a context that was made from documents")
         config = self.config if old is None else remembered_config(engine.runner, old, {}, {})
+        engine.check_config(config, self.reading)
         most = capacity(engine, config, self.reading)
         texts: list[Any] = [prompts.excerpt(text, most) for text in documents.values() if text]
         lengths = [len(prompts.encode(prompts.escape(text))) for text in texts]
@@ -68,5 +70,5 @@ class Making:
         }
 
     def _plan(self, make: Callable[[Hashable], CompressedContext], need: Callable[[], Need], n_tokens: int) -> Plan:
-        exclusive = bool(self.engine.limitation(self.config, self.reading))
+        exclusive = not self.engine.can_share(self.config, self.reading)
         return Plan(lambda maker: (make(maker), 0, ()), Demand(need), object(), n_tokens, n_tokens, exclusive)

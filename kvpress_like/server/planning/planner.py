@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from ...compress.ceiling import Ceiling
+from ...compress.compaction import check_compactions
 from ...compress.options import PrefillOptions
 from ...compress.recall.recalled import allowance
 from ...engine.params import SamplingParams
@@ -130,13 +131,10 @@ class RequestPlanner:
             config, choice = choose(
                 self.settings, request.press, request.ratio, request.budget, request.max_cache_bytes, request.bits
             )
-            self.engine.check(config, self.reading, 0)
+            self.engine.check_config(config, self.reading)
         except ValueError as error:
             raise refused("press", f"is invalid: {error}") from None
         return config, choice
-
-    def _is_limited(self, config: CompressionConfig, base: CompressedContext | None = None) -> bool:
-        return bool(self.engine.limitation(config, self.reading, base))
 
     def _reuse(
         self,
@@ -148,7 +146,7 @@ class RequestPlanner:
         named: Named | None,
         base: CompressedContext | None,
     ) -> Reuse:
-        reading, salt = self.engine.for_prompt(self.reading, len(turn.ids)), request.salt
+        reading, salt = self.reading.for_prompt(self.engine.runner, len(turn.ids)), request.salt
         versions = named.versions if named else ()
         family = family_of(self.owner, salt, versions, self._model, choice, reading.chunk_size, reading.rope_length)
         # A budget that would be cut to the model's positions must not make the press one that outlasts them.
@@ -156,7 +154,7 @@ class RequestPlanner:
         start, n_first = self._beginning(conversation, turn, family, base)
         conversation = replace(conversation, reading=reading).settled(turn, start, n_first, n_answer, recall)
         config = conversation.config
-        grows = config.chunkable and not self._is_limited(config, base)
+        grows = self.engine.can_grow(config, self.reading, base)
         if base is not None and (grows or config != CompressionConfig()):
             self.engine.check_growth(config, base)
         turn = turn if grows or base is None else replace(turn, n_context=base.n_tokens)
@@ -190,19 +188,18 @@ class RequestPlanner:
         if ceiling is not None:
             ceiling.sizes.check(n_context, answering=True, n_more=n_more)
             if not ceiling.sizes.holds(n_context, n_more):
-                ceiling.growth.check_replays(n_context + n_more)
+                check_compactions(ceiling.compressor, n_context + n_more)
                 compacts = True
         sequence = partial(footprint.sequence, len(question), 1 + options.prompt_lookup_num_tokens)
-        compacting = footprint.compacting(n_context, n_more) if compacts or self._is_limited(config) else 0
+        exclusive = not self.engine.can_share(config, self.reading)
+        compacting = footprint.compacting(n_context, n_more) if compacts or exclusive else 0
         n_recalled = _most_recalled(reuse.conversation, n_context, options, base)
         demand = Demand(
             reuse.need, sequence, compacting + footprint.recalling(n_context, n_recalled), turn=footprint.turn
         )
         size = len(turn.ids) - reuse.n_stored() + n_recalled
         answer = question, options, form, ceiling
-        plan = Plan(
-            reuse.make, demand, reuse.key, n_context, size, self._is_limited(config), *answer, named=reuse.named
-        )
+        plan = Plan(reuse.make, demand, reuse.key, n_context, size, exclusive, *answer, named=reuse.named)
         goes_on = turn.asked and reuse.grows and request.n_answers == 1
         return replace(plan, keep_turn=reuse.keep_turn) if goes_on else plan
 
@@ -235,11 +232,10 @@ class RequestPlanner:
             limit = f"{request.spelled('max_tokens')} ({budget})"
             raise refused(request.spelled("min_tokens"), f"({request.min_tokens}) is above {limit}")
         options, lookup = self.engine.options({**decoding, "max_new_tokens": budget}), request.prompt_lookup_num_tokens
-        supports_rollback = self.engine.supports_rollback(reuse.conversation.config, self.reading)
-        supports_rollback &= base is None or base.supports_rollback
+        drafts = self.engine.can_draft(reuse.conversation.config, self.reading, base)
         if lookup is None:
-            lookup = self.settings.prompt_lookup_num_tokens if supports_rollback else 0
-        elif lookup and not supports_rollback:
+            lookup = self.settings.prompt_lookup_num_tokens if drafts else 0
+        elif lookup and not drafts:
             raise refused("prompt_lookup_num_tokens", "cannot be used with this press or model")
         return replace(options, prompt_lookup_num_tokens=lookup)
 
@@ -251,7 +247,7 @@ class RequestPlanner:
         if config.max_cache_bytes is not None:
             Ceiling(reuse.footprint.runner, config).check(n_context)
         try:
-            end = self.engine.check(config, self.reading, n_context, base if reuse.grows else None)
+            end = self.engine.check_length(config, self.reading, n_context, base if reuse.grows else None)
             endless = config.max_cache_bytes and config.needs & Needs.NEW_POSITIONS
             room = UNLIMITED if endless else self.positions - end - n_question
         except ValueError:  # the config, its ceiling and the base have passed, so the length is what fails

@@ -123,7 +123,7 @@ class Store:
     def put(self, key: Key, context: CompressedContext, maker: Hashable) -> bool:
         """As `remember`, and it reaches the disk a moment later."""
         kept = self.remember(key, context, maker)
-        if self.folder is None or not context.can_save or self.folder.room(key.tag) < context.nbytes:
+        if self.folder is None or not context.holds_entries or self.folder.room(key.tag) < context.nbytes:
             return kept
         if len(self._unwritten) < MOST_UNWRITTEN:
             with self._lock:

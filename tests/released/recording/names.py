@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import kvpress_like as kv
-from kvpress_like.frontend import request
+from kvpress_like.frontend import options
 from kvpress_like.presses.registry import PRESSES
 
 from ..api import declared, describe, spelled
@@ -79,6 +79,6 @@ def lists():
     return {
         "__all__": {name: sorted(importlib.import_module(name).__all__) for name in EXPORTING},
         "task": kv.TASK,
-        "call_options": sorted(request.CALL | {"batch_size"}),
-        "compress_options": sorted(request.CONTEXT),
+        "call_options": sorted(options.CALL | {"batch_size"}),
+        "compress_options": sorted(options.CONTEXT),
     }
