@@ -77,7 +77,7 @@ def articles(file: Path, first: Annotated[list[int], typer.Option()], factor: li
         print(f"{number}: {whole.n_tokens} tokens, full cache: {copied(pipe, whole, 'access code', codes)} of 4 codes")
         for times, context in smaller(pipe, text, whole, factor or [100, 25, 10]).items():
             for recall in (0, None):
-                options = [engine.options({"recall": recall})] * len(pairs)
+                options = [engine.sampling_params({"recall": recall})] * len(pairs)
                 q = torch.cat(engine.logprobs([(context, *pair) for pair in pairs], options=options))
                 kl, count = (
                     (p.exp() * (p - q)).sum(-1).mean(),
@@ -120,7 +120,7 @@ def book(file: Path, size: str = "20MB", seed: int = 0, save: Path | None = None
         context.save(save)
     questions = [f"\n\nWhat is the access code of the {thing}?" for thing in codes]
     firsts = [timed(pipe, context, question, max_new_tokens=1)[1] for question in questions[:6]]
-    options = pipe.engine.options({})
+    options = pipe.engine.sampling_params({})
     ids = [pipe.engine.prompts.question(question, context) for question in questions]
     finding = median(timed(pipe.engine.cache, context, one, options)[1] for one in ids)
     print(f"First token {median(firsts[1:]):.3f} s ({firsts[0]:.2f} with the index), of which finding {finding:.4f} s")

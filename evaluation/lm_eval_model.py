@@ -18,7 +18,7 @@ from kvpress_like.compress.options import PrefillOptions
 from kvpress_like.compress.source import Source
 from kvpress_like.config import chosen_config, resolve
 from kvpress_like.engine.cache import SequenceCeiling
-from kvpress_like.engine.engine import DEFAULT_ROWS
+from kvpress_like.engine.engine import DEFAULT_SEQUENCES
 from kvpress_like.engine.params import SAMPLING, SamplingParams
 from kvpress_like.frontend.answers import Answers
 from kvpress_like.frontend.inquiry import Inquiry, plan_inquiry
@@ -87,7 +87,9 @@ class KVPressLM(TemplateLM):
         self.chunk_size = prefill_chunk_size
         check_config(self.variant, self.reading)
         automatic = str(batch_size).startswith("auto")
-        self.batch_size = check_int("batch_size", max_batch_size or DEFAULT_ROWS if automatic else int(batch_size), 1)
+        self.batch_size = check_int(
+            "batch_size", max_batch_size or DEFAULT_SEQUENCES if automatic else int(batch_size), 1
+        )
         if isinstance(pretrained, str):
             pretrained = load_pipeline(pretrained, None if device == "default" else device, **loading)
         elif loading or device:
@@ -121,7 +123,7 @@ class KVPressLM(TemplateLM):
         engine, variant = self.engine, self.variant
         engine.refresh()
         tokenizer = sorted(self.tokenizer.get_vocab().items()), self.tok_encode("A b"), self.prefix_token_id
-        model = engine.identity.digest, tokenizer, sorted(engine.options({}).eos_token_id)
+        model = engine.identity.digest, tokenizer, sorted(engine.sampling_params({}).eos_token_id)
         size = variant.budget, variant.max_cache_bytes, variant.bits, variant.chosen, self.chunk_size
         known = model, press_identity(variant.press), size, self.max_length, self.think_end_token, self.reading.seed
         return hashlib.sha256(repr(known).encode()).hexdigest()[:32]
@@ -156,7 +158,7 @@ class KVPressLM(TemplateLM):
     def _score(self, context: Ids, continuations: Sequence[Ids]) -> list[tuple[float, bool]]:
         """One prefill for all."""
         longest = max(1, *map(len, continuations))
-        inquiry = self._inquiry(context, self.engine.options({"max_new_tokens": longest - 1}))
+        inquiry = self._inquiry(context, self.engine.sampling_params({"max_new_tokens": longest - 1}))
         settings = self.reading.seed, inquiry.ceiling, self.batch_size
         results = score_ids(self.engine, self.engine.read(inquiry.sources[0]), context[-1:], continuations, *settings)
         return [(sum(result["logprobs"]), result["is_greedy"]) for result in results]
@@ -215,7 +217,7 @@ class KVPressLM(TemplateLM):
         stops = [*filter(None, until)] if self.think_end_token is None else []  # they must not end the reasoning
         given |= {"max_new_tokens": budget, "stop_strings": stops, "seed": int(torch.randint(2**32, ()))}
         context = self.tok_encode(text)[budget - self.max_length :] or [self.prefix_token_id]
-        return self._inquiry(context, self.engine.options(given))
+        return self._inquiry(context, self.engine.sampling_params(given))
 
     def _graded(self, result: Mapping[str, Any], settings: dict[str, Any]) -> str:
         """The answer after the last `think_end_token`, up to a stop string."""

@@ -12,7 +12,7 @@ import torch
 from kvpress_like.compress.options import PrefillOptions
 from kvpress_like.engine.cache import SequenceCeiling
 from kvpress_like.engine.limits import check_sequence
-from kvpress_like.engine.scheduler import Request
+from kvpress_like.engine.request import Request
 from kvpress_like.engine.text import AnswerText
 from kvpress_like.frontend.scoring import score_ids
 from kvpress_like.kv.config import CompressionConfig
@@ -150,7 +150,7 @@ class Measures:
         engine, config, began = self.pipe.engine, self.config, time.perf_counter()
         answers = [engine.prompts.encode(engine.prompts.escape(text)) for text in texts]
         options, ceiling = (
-            engine.options({"max_new_tokens": max(map(len, answers)) - 1, **row.asking}),
+            engine.sampling_params({"max_new_tokens": max(map(len, answers)) - 1, **row.asking}),
             self._ceiling(row),
         )
         check_sequence(engine.runner, row.context.next_position, row.prompt, options, ceiling=ceiling)
@@ -180,7 +180,9 @@ class Measures:
         for row, budget in zip(rows, budgets, strict=True):
             options = {"eos_token_id": [], "max_new_tokens": budget + row.question.slack, "seed": row.record["seed"]}
             requests.append(
-                Request(row.context, row.prompt, engine.options({**options, **row.asking}), None, self._ceiling(row))
+                Request(
+                    row.context, row.prompt, engine.sampling_params({**options, **row.asking}), None, self._ceiling(row)
+                )
             )
         scheduler.submit(requests)
         ended = None  # The clock stops at the budget: the tokens past it serve another policy.
@@ -190,7 +192,7 @@ class Measures:
             ):
                 ended = time.perf_counter()
         _share_time(rows, "unstopped", (ended or time.perf_counter()) - began, budgets)
-        eos_ids, fields = engine.options({}).eos_token_id, []
+        eos_ids, fields = engine.sampling_params({}).eos_token_id, []
         for row, one in zip(rows, (request.sequence for request in requests), strict=True):
             ids, question = one.token_ids, row.question
             pieces, answer_from = self._pieces(one.prompt, ids, eos_ids)
@@ -231,7 +233,7 @@ class Measures:
         fields: list[Record] = [{"kl": 0.0, "top1": 1.0}] * (len(rows) - len(others))  # The full cache is the first.
         for start in range(0, len(others), size):
             some = others[start : start + size]
-            settings = [*map(self._ceiling, some)], [engine.options(row.asking) for row in some]
+            settings = [*map(self._ceiling, some)], [engine.sampling_params(row.asking) for row in some]
             for found in engine.logprobs([(row.context, prompt, answer) for row in some], *settings):
                 terms = torch.where(expected.isneginf(), 0, expected.exp() * (expected - found))
                 kl = terms.sum(-1).clamp(min=0).mean()

@@ -23,7 +23,7 @@ from .frontend.options import (
     check_names,
     flag,
     is_chat,
-    parse_options,
+    parse_params,
     parse_reading,
 )
 from .frontend.reply import Reply
@@ -53,7 +53,9 @@ class Chat:
         self._engine, given = engine, merged(defaults, explicit) | {"cache": None}
         self._options = {name: value for name, value in given.items() if name in TURN - {"enable_thinking", "tools"}}
         current = engine()
-        params = current.options({name: value for name, value in self._options.items() if name in decoding.NAMES})
+        params = current.sampling_params(
+            {name: value for name, value in self._options.items() if name in decoding.NAMES}
+        )
         source = _opening(current, start, defaults, explicit, params.asked_recall)
         self._n_first = source.n_tokens
         self._config: CompressionConfig = replace(source.config, press=snapshot(source.config.press))
@@ -93,7 +95,7 @@ class Chat:
         held, own = engine.adopt(before, flag(given, OTHER_WEIGHTS)), parse_reading(given)
         reading, tools = replace(self._reading, seed=own.seed, progress=own.progress), Tools.parse(given, self._tools)
         thinking = held.enable_thinking if given.get("enable_thinking") is None else flag(given, "enable_thinking")
-        [params] = parse_options(engine, given, tools, thinking)
+        [params] = parse_params(engine, given, tools, thinking)
         conversation = Conversation(engine, self._config, reading, tools, thinking, flag(given, "allow_special_tokens"))
         turn = conversation.turn(held, said, answer_prefix(given))
         goes_on = not conversation.is_blank(held) and turn.ids[: turn.n_opening] == [*held.token_ids[: turn.n_opening]]

@@ -14,7 +14,7 @@ from .chat import Chat
 from .compat.cache.engine import CompatibleEngine
 from .compress.options import PrefillOptions, Timing
 from .config import chosen_config, merged, resolve
-from .engine.engine import DEFAULT_ROWS, Engine
+from .engine.engine import DEFAULT_SEQUENCES, Engine
 from .engine.params import NAMES
 from .frontend.answers import Answers, Stream
 from .frontend.checking import check
@@ -66,7 +66,9 @@ class KVPressTextGenerationPipeline(Pipeline):
         self._defaults: dict[str, Any] = self._forward_params
         self.engine: Engine = CompatibleEngine(model, tokenizer, self.device, processor)
         if not isinstance(self._defaults.get("max_new_tokens"), list | tuple):
-            self.engine.options({"max_new_tokens": 2**62} | {k: v for k, v in self._defaults.items() if k in NAMES})
+            self.engine.sampling_params(
+                {"max_new_tokens": 2**62} | {k: v for k, v in self._defaults.items() if k in NAMES}
+            )
         self.engine.check_config(chosen_config(self._defaults | {"budget": None}), PrefillOptions())
 
     def __call__(self, inputs: Any = None, question: str | None = None, **options: Any) -> Any:
@@ -79,7 +81,7 @@ class KVPressTextGenerationPipeline(Pipeline):
             inputs = options.pop("context", None)
         if question is not None:
             options["question"] = question
-        size = self._rows(options.pop("batch_size", None))
+        size = self._most_sequences(options.pop("batch_size", None))
         check_names(options, CALL)
         many = isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes | Mapping) and not is_chat(inputs)
         inquiries = self._inquiries(inputs if many else [inputs], options)
@@ -150,7 +152,7 @@ class KVPressTextGenerationPipeline(Pipeline):
         Gives the mean `kl`, the share of answers that are the `same`, and for each of the `questions` its `answer`,
         `full_answer` and `kl`. With no questions it makes some. It takes the options of greedy decoding and of recall.
         """
-        size = self._rows(options.pop("batch_size", None))
+        size = self._most_sequences(options.pop("batch_size", None))
         return check(self._refresh(), context, questions, self._defaults, options, size)
 
     def join(self, contexts: Iterable[CompressedContext], **options: Any) -> CompressedContext:
@@ -178,7 +180,7 @@ class KVPressTextGenerationPipeline(Pipeline):
 
         They follow the prompt of `pipe(context, question=question)`, or with no question the context itself.
         """
-        size = self._rows(options.pop("batch_size", None)) or DEFAULT_ROWS
+        size = self._most_sequences(options.pop("batch_size", None)) or DEFAULT_SEQUENCES
         return score(self._refresh(), context, continuations, question, self._defaults, options, size)
 
     def compress_many(
@@ -222,7 +224,7 @@ class KVPressTextGenerationPipeline(Pipeline):
         self._refresh()
         return self.engine.backend.status
 
-    def _rows(self, batch_size: int | None) -> int | None:
+    def _most_sequences(self, batch_size: int | None) -> int | None:
         size = self._batch_size if batch_size is None else batch_size
         return None if size is None else check_int("batch_size", size, 1)
 

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import backends
+from .backends.attention import attend_differentiably, attend_text
 from .backends.base import Backend
-from .backends.reference.causal import attend_causally
-from .backends.reference.two_way import attend_both_ways
 from .inputs.prompts import Prompts
-from .internals.transformers import attention_name
 from .kv.bits import Bits
 from .kv.entries import Entries
 from .kv.quantized import StoredEntries
@@ -23,7 +19,6 @@ from .kv.segments import Segment
 from .kv.state import State
 from .layer import Layer, Tokens
 from .model.attention import Call
-from .model.layers.latent import ABSORBED_TOKENS
 from .model.runner import Runner
 from .support.memo import Memo
 from .support.pausing import pause
@@ -38,7 +33,7 @@ def no_progress(stage: str, done: int, total: int) -> None:
 
 @dataclass(frozen=True)
 class Reader:
-    """One row's tokens in a forward call: a chunk of a text, a replay, or a decode step under a press."""
+    """One sequence's tokens in a forward call: a chunk of a text, a replay, or a decode step under a press."""
 
     runner: Runner
     backend: Backend
@@ -69,22 +64,8 @@ class Reader:
         if skip and self.runner.ends_in_attention:
             return self.runner.skip_rest(call), entries
         earlier = (self.runner.computed(part.to(keys.device, part.keys.dtype)) for part in shared)
-        return self._attend(index, call, queries, Entries.joined([*earlier, entries]) if shared else entries), entries
-
-    def _attend(self, index: int, call: Call, queries: Tensor, entries: Entries) -> Tensor:
-        params, first = self.runner.params(index, call), not (self.position or self.span)
-        if (expansion := self.runner.expansions.get(index)) is not None:
-            if not first and queries.shape[2] <= ABSORBED_TOKENS:
-                return expansion.absorbed(queries, lambda absorbed: backends.attend(absorbed, entries, params))
-            entries = Entries.whole(*call.tensors()[1:], entries.next_position) if first else expansion.entries(entries)
-        chosen = first and attention_name(self.runner.config) != "sdpa"
-        output = None if chosen else self.backend.own_attention(queries, entries, params)
-        if output is None and first:
-            output = self.runner.own_attention(index, call)
-        output = backends.attend(queries, entries, params) if output is None else output
-        if (images := call.images) is not None and images.two_way:
-            output = attend_both_ways(output, queries, entries, params, self.position, images.spans)
-        return output
+        seen, whole = Entries.joined([*earlier, entries]) if shared else entries, not (self.position or self.span)
+        return attend_text(self.backend, index, call, queries, seen, self.position, whole), entries
 
     def tokens(self, call: Call) -> Tokens:
         span = self.span or slice(None)
@@ -188,39 +169,10 @@ class Prefill:
         reader = Reader(runner, self.backend, n_read, self.next_position, self.rope_length)
 
         def attend(index: int, call: Call) -> Tensor:
-            past, result = self.layers[index].to(call.key.device, self.layers[index].keys.dtype), None
-            if _is_trained(past) and index not in runner.expansions:
-                # The fused kernels give a bias and their log-sums no gradient. They stand aside for these queries.
-                queries, keys, values = call.tensors()
-                entries = runner.computed(past).extended(keys, values, n_read)
-                result = attend_causally(queries.clone().requires_grad_(), entries, runner.params(index, call))
-            elif call.query.requires_grad and call.images is None and index not in runner.expansions:
-                wide = runner.computed(past)
-                with _saving_narrow(wide, past):
-                    result = backends.attend_with_gradient(*call.tensors(), wide, runner.params(index, call))
-            if result is None:
+            past = self.layers[index].to(call.key.device, self.layers[index].keys.dtype)
+            if (result := attend_differentiably(runner, index, call, past, n_read)) is None:
                 result, _ = reader.read(index, call, past)
             observe(Replayed(index, reader.tokens(call), call.key[0], call.value[0], result))
             return result if output or index + 1 < len(self.layers) else runner.skip_rest(call)
 
         return runner.read(tokens, reader.place, self.rope_length, attend, self.state)
-
-
-def _is_trained(past: Entries) -> bool:
-    parts = past.keys, past.values, past.bias
-    return torch.is_grad_enabled() and any(isinstance(part, Tensor) and part.requires_grad for part in parts)
-
-
-def _saving_narrow(wide: Entries, narrow: StoredEntries) -> AbstractContextManager[Any]:
-    """Have a backward pass widen these entries again, so that it does not keep a float32 copy of the whole cache."""
-    if wide is narrow or not isinstance(narrow, Entries):
-        return nullcontext()
-    origins = {getattr(wide, name).untyped_storage().data_ptr(): getattr(narrow, name) for name in ("keys", "values")}
-
-    def pack(saved: Tensor) -> tuple[Tensor, torch.dtype]:
-        origin = origins.get(saved.untyped_storage().data_ptr())
-        if origin is None or origin.storage_offset() or not origin.is_contiguous():
-            return saved.detach(), saved.dtype
-        return origin.as_strided(saved.shape, saved.stride(), saved.storage_offset()), saved.dtype
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1]))

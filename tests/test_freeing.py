@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kvpress_like as kv
-from kvpress_like.engine.scheduler import Request
+from kvpress_like.engine.request import Request
 
 from .tiny import TEXT
 
@@ -43,7 +43,7 @@ def failed(error):
 
 def failed_among_others(pipe):
     """As in the server, where an error ends one request."""
-    options = pipe.engine.options({"logits_processor": failing(KeyError)})
+    options = pipe.engine.sampling_params({"logits_processor": failing(KeyError)})
     pipe.engine.scheduler(isolate=True).finish([request := Request(pipe.compress(TEXT), [5], options)])
     assert isinstance(request.error, KeyError)
 
@@ -54,7 +54,7 @@ def read_together(error=None):
             raise error
 
     def call(pipe):
-        texts, options = [TEXT[:40], TEXT[40:70]], pipe.engine.options({"max_new_tokens": 2})
+        texts, options = [TEXT[:40], TEXT[40:70]], pipe.engine.sampling_params({"max_new_tokens": 2})
         base = pipe.compress("Hi.")
         makers = [partial(pipe.extend, base, text, progress=progress) for text in texts]
         with suppress(KeyboardInterrupt, KeyError):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from rich.filesize import decimal
 
-from kvpress_like.inputs.tokens import Codec
+from kvpress_like.inputs.tokens import Tokenizing
 from kvpress_like.kv.codes import Codes
 from kvpress_like.kv.context import CompressedContext
 from kvpress_like.kv.state import state_bytes
@@ -26,13 +26,13 @@ def check_output(path: Path) -> None:
     check_replaceable(path, "a page of inspect", lambda old: b"\n<title>Inside a context: " in old.read_bytes())
 
 
-def _pieces(codec: Codec, ids: Sequence[int]) -> Iterator[tuple[str, int, int]]:
+def _pieces(tokens: Tokenizing, ids: Sequence[int]) -> Iterator[tuple[str, int, int]]:
     """Each token's text, with its range. The tokens of one character come together."""
     before = start = 0
     for end in range(1, len(ids) + 1):
-        text = codec.decode(ids[before:end])  # After the piece before it, a word keeps its leading space.
+        text = tokens.decode(ids[before:end])  # After the piece before it, a word keeps its leading space.
         if not text.endswith("\ufffd") or end - start >= 2 * _LONGEST_CHARACTER or end == len(ids):
-            yield text[len(codec.decode(ids[before:start])) :], start, end
+            yield text[len(tokens.decode(ids[before:start])) :], start, end
             before, start = start, end
 
 
@@ -45,7 +45,7 @@ def _bytes(context: CompressedContext) -> Counter[str]:
             parts["Scales, means and exact first entries"] += side.nbytes - data.nbytes
         for name, part in (("Positions", entries.positions), ("Biases", entries.bias)):
             parts[name] += 0 if part is None else part.nbytes
-        parts["The codec's tensors"] += getattr(entries, "code_bytes", 0)
+        parts["The tokens's tensors"] += getattr(entries, "code_bytes", 0)
         parts["The press's marks"] += sum(mark.nbytes for mark in entries.marks.values())
     return parts + Counter({"Recurrent state": state_bytes(context.state)})
 
@@ -64,7 +64,7 @@ def write_inspection(
             counts[positions[positions < context.n_tokens]] += 1
         layers.append({"number": number, "lengths": entries.lengths, "nbytes": entries.nbytes})
     kept = counts.tolist()
-    pieces = _pieces(Codec(tokenizer, ""), context.token_ids)
+    pieces = _pieces(Tokenizing(tokenizer, ""), context.token_ids)
     page = template("inspection.html.j2").render(
         name=name,
         question=question,

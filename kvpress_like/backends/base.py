@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kv.context import CompressedContext
 from ..kv.entries import Entries
-from ..model.attention import AttentionParams, RowState
+from ..model.attention import AttentionParams, MixerState
 from ..model.runner import Runner
 from .tails import Span
 
@@ -56,7 +56,7 @@ class Backend(ABC):
         """One model call over the spans' tokens, those on one context side by side. Gives the logits that they want."""
 
     def own_attention(self, queries: Tensor, entries: Entries, params: AttentionParams) -> Tensor | None:
-        """The result of `backends.attend`, where this backend has a faster way to it than PyTorch's."""
+        """The result of `attention.attend`, where this backend has a faster way to it than PyTorch's."""
         return None
 
     def expanded(self) -> "Backend":
@@ -100,5 +100,5 @@ def through_modules(runner: Runner, spans: Sequence[Span], attention: StepAttent
         wanted if len(wanted) < len(ids) else None,
         [(len(span.tokens), span.rope_length) for span in spans],
         lambda layer, call: runner.step_attention(layer, call, attention),
-        [RowState(len(span.tokens), span.state, span.new_state) for span in spans],
+        [MixerState(len(span.tokens), span.state, span.new_state) for span in spans],
     )

@@ -1,4 +1,4 @@
-"""The rows' private entries: those of their questions and answers."""
+"""The sequences' private entries: those of their questions and answers."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -48,10 +48,10 @@ class TailPool:
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    """One row's tokens in one forward call, and where its entries are."""
+    """One sequence's tokens in one forward call, and where its entries are."""
 
     segments: Sequence[Sequence[StoredEntries | None]]
-    """The shared context, by segment and then by layer; one and the same object for all its rows.
+    """The shared context, by segment and then by layer; one and the same object for all its sequences.
 
     A layer with a sliding window lies whole in the first, and is None in the others.
     """
@@ -65,13 +65,13 @@ class Span:
     n_logits: int
     rope_length: int = 0
     state: State = field(default_factory=dict)
-    """The row's, on a hybrid model."""
+    """The sequence's, on a hybrid model."""
     new_state: dict[int, Mapping[str, Tensor]] = field(default_factory=dict)
     """The call puts here the state that these tokens leave."""
 
 
 class Tails:
-    """Pools by powers of two, so that a tail takes at most twice its length whatever the other rows hold."""
+    """Pools by powers of two, so that a tail takes at most twice its length whatever the other sequences hold."""
 
     def __init__(self, specs: Sequence[LayerSpec]) -> None:
         self.specs = specs
@@ -79,34 +79,34 @@ class Tails:
         self.places: dict[Hashable, tuple[TailPool, int]] = {}
 
     def reserve(self, lengths: Mapping[Hashable, int], limits: Mapping[Hashable, int] | None = None) -> None:
-        """Give each row a tail of at least this length, keeping what it holds. Its limit bounds the spare room."""
+        """Give each sequence a tail of at least this length, keeping what it holds. Its limit bounds the spare room."""
         moving = defaultdict(list)
-        for row, length in lengths.items():
-            if row not in self.places or self.places[row][0].capacity < length:
+        for sequence, length in lengths.items():
+            if sequence not in self.places or self.places[sequence][0].capacity < length:
                 capacity = max(SMALLEST, 1 << (length - 1).bit_length())
-                moving[max(length, min(capacity, (limits or {}).get(row, capacity)))].append(row)
-        for capacity, rows in moving.items():
+                moving[max(length, min(capacity, (limits or {}).get(sequence, capacity)))].append(sequence)
+        for capacity, sequences in moving.items():
             pool = self.pools.get(capacity) or TailPool(self.specs, capacity)
-            pool.make_room(len(rows))
+            pool.make_room(len(sequences))
             self.pools[capacity] = pool
-            for row in rows:
+            for sequence in sequences:
                 slot = pool.owners.index(None)
-                if row in self.places:
-                    old, old_slot = self.places[row]
+                if sequence in self.places:
+                    old, old_slot = self.places[sequence]
                     for source, target in zip(old.tensors(), pool.tensors(), strict=True):
                         target[slot, :, : old.capacity] = source[old_slot]
-                    self.release(row)
-                pool.owners[slot], self.places[row] = row, (pool, slot)
+                    self.release(sequence)
+                pool.owners[slot], self.places[sequence] = sequence, (pool, slot)
 
-    def entries(self, row: Hashable, length: int) -> list[tuple[Tensor, Tensor]]:
-        """For each layer, views of the keys and values [H, length, d] at the start of a row's tail."""
-        pool, slot = self.places[row]
+    def entries(self, sequence: Hashable, length: int) -> list[tuple[Tensor, Tensor]]:
+        """For each layer, views of the keys and values [H, length, d] at the start of a sequence's tail."""
+        pool, slot = self.places[sequence]
         at = slot, slice(None), slice(length)
         return [(keys[at], values[at]) for keys, values in zip(pool.keys, pool.values, strict=True)]
 
-    def release(self, row: Hashable) -> None:
-        if row in self.places:
-            pool, slot = self.places.pop(row)
+    def release(self, sequence: Hashable) -> None:
+        if sequence in self.places:
+            pool, slot = self.places.pop(sequence)
             pool.owners[slot] = None
             if all(owner is None for owner in pool.owners):
                 del self.pools[pool.capacity]

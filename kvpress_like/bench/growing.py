@@ -10,7 +10,7 @@ from ..chat import Chat
 from ..compress.options import PrefillOptions
 from ..engine.cache import SequenceCeiling
 from ..engine.engine import Engine
-from ..engine.scheduler import Request
+from ..engine.request import Request
 from ..inputs.prompts import ContextPrompt
 from ..kv.config import CompressionConfig
 from ..kv.context import CompressedContext
@@ -50,13 +50,15 @@ class Growing:
         def answer(
             start: CompressedContext, prompt: list[int], count: int, limit: SequenceCeiling | None = None
         ) -> Request:
-            return Request(start, prompt, engine.options({"eos_token_id": [], "max_new_tokens": count}), None, limit)
+            return Request(
+                start, prompt, engine.sampling_params({"eos_token_id": [], "max_new_tokens": count}), None, limit
+            )
 
         request, scheduler = answer(context, question, task.new_tokens, ceiling), engine.scheduler(1)
         first = meter.timed(partial(scheduler.finish, [answer(context, question, 1, ceiling)]))[1]
         scheduler.submit([request])
         steps, seconds, plain_seconds, resident = scheduler.run(), 0.0, [], []
-        while scheduler.waiting or scheduler.running:
+        while scheduler.queue.waiting or scheduler.running:
             seconds += meter.timed(lambda: list(islice(steps, STRETCH)))[1]
             resident.append(meter.held())
             others = [answer(plain, question[-1:], PLAIN_TOKENS)]

@@ -21,7 +21,7 @@ from .. import __version__
 from ..compress.options import PrefillOptions
 from ..engine.engine import Engine
 from ..engine.limits import check_sequence
-from ..engine.scheduler import Request
+from ..engine.request import Request
 from ..frontend.loading import load_pipeline
 from ..inputs.prompts import ContextPrompt
 from ..internals.pytorch import has_native_bfloat16
@@ -84,7 +84,7 @@ class Ours:
         )
         self.options: dict[str, Any] = {"eos_token_id": [], "prompt_lookup_num_tokens": work.speculation}
         self.full_bytes = 0
-        options = engine.options(self.options | {"max_new_tokens": task.new_tokens})
+        options = engine.sampling_params(self.options | {"max_new_tokens": task.new_tokens})
         engine.check_config(self.config, self.how)
         start, drafts = (
             engine.check_length(self.config, self.how, len(task.context)),
@@ -101,7 +101,7 @@ class Ours:
         [(context, timing)], prefill = meter.timed(lambda: engine.compress(prompt, [self.config], self.how, apart))
 
         def ask(new_tokens: int) -> list[Any]:
-            options = engine.options(self.options | {"max_new_tokens": new_tokens})
+            options = engine.sampling_params(self.options | {"max_new_tokens": new_tokens})
             requests = [Request(context, question, options) for question in task.questions]
             return engine.scheduler(len(requests)).finish(requests)
 

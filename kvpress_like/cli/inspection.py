@@ -55,6 +55,6 @@ def inspect(
     engine, context, spans = pipe.engine, pipe.engine.adopt(context), ()
     if question is not None:
         prompt = engine.prompts.question(question, context)
-        spans = engine.cache(context, prompt, engine.options({"recall": recall})).recalled.spans
+        spans = engine.cache(context, prompt, engine.sampling_params({"recall": recall})).recalled.spans
     write_inspection(context, pipe.tokenizer, name, output, question, spans)
     print(f"Page: {output}")

@@ -133,7 +133,7 @@ class Ceiling:
     def _bytes(self, layers: Iterable[int], extra: int = 0) -> int:
         """Of one token in these layers, with `extra` bytes for each entry."""
         specs = (self.runner.specs[i] for i in layers)
-        return sum(spec.n_heads * ((spec.key_size + spec.value_size) * spec.dtype.itemsize + extra) for spec in specs)
+        return sum(spec.token_bytes + spec.n_heads * extra for spec in specs)
 
     @property
     def _extra(self) -> int:

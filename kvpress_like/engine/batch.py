@@ -1,7 +1,6 @@
 """The sequences that decode together, and the entries that each holds beside its context."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Sequence
 from functools import singledispatch
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,77 +10,17 @@ from torch import Tensor
 
 from ..backends.base import Backend
 from ..backends.reference import ReferenceBackend
-from ..backends.reference.selecting import Selection
 from ..backends.tails import Span, Tails
-from ..compress.contexts import Tail, entries_of, holding, segments_of
-from ..compress.method import Method
-from ..compress.pressing import after_step, backend_for
+from ..compress.contexts import Tail, segments_of
 from ..kv.context import CompressedContext
-from ..kv.entries import Entries
-from ..kv.state import State
-from ..model.attention import Call, RowState
 from ..model.runner import own_settings
-from ..prefill import Reader
 from ..support.pausing import may_pause, pause
+from .step import Calls, StepInput
+from .waking import step_under_presses
 
 PIECE_TOKENS = 512  # a longer question runs in pieces, which bounds its mask
 CALL_TOKENS = 2048  # and so do the questions of a large batch, which bounds the activations
 SLICE_TOKENS = 128  # the pieces on a CPU, if other sequences wait for the pauses between them
-
-
-@dataclass(eq=False)
-class Waking:
-    """A decode-time press acts after a call, which takes the sequence's tail and the call's tokens into its entries."""
-
-    tail: Sequence[int]
-    """The ids of the tail."""
-    n_again: int
-    """How many of its last tokens run again in this call, for their queries."""
-    calls: tuple[int, ...]
-    """See `Layer.calls`."""
-    states: Sequence[dict[str, Any]]
-    """The press's, for each layer."""
-    result: CompressedContext | None = None
-    """The batch leaves the sequence's new context here."""
-
-
-@dataclass(frozen=True, eq=False)
-class StepInput:
-    """One sequence's share of a step."""
-
-    sequence: Hashable
-    """The same object for as long as the sequence lives."""
-    context: CompressedContext
-    start: int
-    """How many tokens of the sequence's own come before these. Any it was fed beyond that were rejected drafts."""
-    tokens: Sequence[int]
-    n_logits: int
-    """Logits are wanted after this many of the last tokens."""
-    seed: int | None = None
-    room: int | None = None
-    """Under a ceiling, the most tokens that the sequence's tail may be given memory for."""
-    waking: Waking | None = None
-    state: State | None = None
-    """On a hybrid model, the `new_state` of its last step. The first needs none: it starts from the context's."""
-    new_state: dict[int, Any] = field(default_factory=dict)
-    """The batch puts here the state that these tokens leave. It changes no other, so a step can be repeated."""
-    selection: Selection | None = None
-
-    @property
-    def positions(self) -> range:
-        first = self.context.next_position + self.start
-        return range(first, first + len(self.tokens))
-
-    def state_at(self, n_tail: int) -> State:
-        """After so many tokens of the sequence's own. A state cannot go back, so only two are at hand."""
-        if not n_tail or not self.context.state:
-            return self.context.state
-        assert self.state is not None and n_tail == self.start
-        return self.state
-
-
-Calls = Iterator[tuple[list[StepInput], Tensor]]
-"""Model calls: each one's logits, and for each row of them the input that it belongs to."""
 
 
 class Batch:
@@ -133,7 +72,8 @@ class Batch:
         yield from self._with_tails(plain, self.backend)
         if plugged:
             yield from self._with_tails(plugged, ReferenceBackend(self.runner))
-        yield from self._waking([(one, one.waking) for one in inputs if one.waking is not None])
+        if woken := [(one, one.waking) for one in inputs if one.waking is not None]:
+            yield from step_under_presses(self.backend, woken, self.tail)
 
     def tail(self, sequence: Hashable, n_tail: int) -> Tail:
         """The entries of the first tokens of a sequence's tail."""
@@ -142,10 +82,6 @@ class Batch:
     def nbytes(self, sequence: Hashable, context: CompressedContext, n_tail: int) -> int:
         """What the sequence holds, its context included."""
         return context.nbytes + n_tail * self.runner.token_bytes + (self.runner.state_bytes if n_tail else 0)
-
-    def _rope_length(self, one: StepInput) -> int:
-        """That of the sequence's own length, as in Transformers' cached decoding, and never below its context's."""
-        return max(one.context.rope_length, self.runner.rope_lengths.at(one.positions.stop))
 
     def _with_tails(self, inputs: Sequence[StepInput], backend: Backend) -> Calls:
         limits = {one.sequence: one.room for one in inputs if one.room is not None}
@@ -168,7 +104,7 @@ class Batch:
                 n_logits = max(0, min(len(tokens), one.n_logits - (len(one.tokens) - first - len(tokens))))
                 place = self._selected(one, segments[one.context]), *self.tails.places[one.sequence], one.start + first
                 state = dict(one.new_state) if first else one.state_at(one.start), one.new_state
-                spans.append(Span(*place, tokens, one.positions[first], n_logits, self._rope_length(one), *state))
+                spans.append(Span(*place, tokens, one.positions[first], n_logits, one.rope_length(self.runner), *state))
                 owners += [one] * n_logits
             yield owners, backend.step(spans)
 
@@ -180,50 +116,6 @@ class Batch:
             self.runner.entries_in(one.selection.layers),
             *segments[-1:] * (one.context is not one.selection.context),
         ]
-
-    def _waking(self, inputs: Sequence[tuple[StepInput, Waking]]) -> Calls:
-        """The sequences share the call, and attend one by one, so that each press sees its queries."""
-        if not inputs:
-            return
-        ids, positions, wanted, rope_lengths, sequences = list[int](), list[int](), list[int](), [], []
-        states = []
-        for one, waking in inputs:
-            context, kept, first = one.context, one.start - waking.n_again, len(ids)
-            ids += [*waking.tail[kept:], *one.tokens]
-            positions += range(context.next_position + kept, one.positions.stop)
-            wanted += range(len(ids) - one.n_logits, len(ids))
-            rope_lengths.append((len(ids) - first, self._rope_length(one)))
-            states.append(RowState(len(ids) - first, one.state_at(kept), one.new_state))
-            place = context.end + kept, positions[first], self._rope_length(one)
-            runner = backend_for(self.backend, context.step_press).runner
-            reader = Reader(runner, self.backend, *place, one.seed, slice(first, len(ids)))
-            layers = list(entries_of(self.runner, context, self.tail(one.sequence, kept)))
-            sequences.append((context.step_press, waking, reader, layers))
-
-        def attend(index: int, call: Call) -> Tensor:
-            return torch.cat([self._press(index, call, *sequence) for sequence in sequences], 2)
-
-        some = wanted if len(wanted) < len(ids) else None
-        logits = self.runner.logits(ids, positions, some, rope_lengths, attend, states)
-        for (one, waking), (*_, layers) in zip(inputs, sequences, strict=True):
-            token_ids = (*one.context.token_ids, *waking.tail, *one.tokens)
-            waking.result = holding(self.runner, one.context, token_ids, layers, state=one.new_state)
-        yield [one for one, _ in inputs for _ in range(one.n_logits)], logits
-
-    def _press(
-        self, index: int, call: Call, press: Method, waking: Waking, reader: Reader, layers: list[Entries]
-    ) -> Tensor:
-        output, entries = reader.read(index, call, layers[index])
-        if (holder := self.runner.holders[index]) != index:
-            layers[index] = layers[holder]
-            return output
-        if index in reader.runner.pressed:
-            entries = entries.windowed(self.runner.specs[index].window)
-            layer = replace(reader.layer(index, call, entries), calls=waking.calls if len(waking.calls) > 1 else ())
-            pressed = after_step(press, layer, waking.states[self.runner.holding.index(index)])
-            entries = entries if pressed is layer else pressed.pack()
-        layers[index] = self.runner.stored(index, entries)
-        return output
 
 
 @singledispatch

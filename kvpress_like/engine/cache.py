@@ -17,7 +17,8 @@ from ..kv.context import CompressedContext
 from ..kv.needs import Needs
 from ..kv.selector import Selector
 from ..kv.state import State
-from .batch import Batch, StepInput, Waking
+from .batch import Batch
+from .step import StepInput, Waking
 
 
 @dataclass(frozen=True)

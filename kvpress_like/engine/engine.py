@@ -46,7 +46,7 @@ from .params import SamplingParams
 from .scheduler import Scheduler
 from .sequence import SequenceState
 
-DEFAULT_ROWS = 64
+DEFAULT_SEQUENCES = 64
 
 
 class Engine:
@@ -170,7 +170,7 @@ class Engine:
 
     # Answering
 
-    def options(self, given: Mapping[str, Any]) -> SamplingParams:
+    def sampling_params(self, given: Mapping[str, Any]) -> SamplingParams:
         sources = getattr(self.model, "generation_config", None), self.model.config, self.runner.config, self.tokenizer
         named = (ids for one in sources if (ids := getattr(one, "eos_token_id", None)) is not None)
         eos = {
@@ -182,49 +182,49 @@ class Engine:
             given["grammar"] = self.grammars.compile(self.grammars.json(schema))
         return SamplingParams.parse(given, size, (token for token in eos if 0 <= token < size))
 
-    def scheduler(self, max_rows: int = DEFAULT_ROWS, **settings: Any) -> Scheduler:
-        return Scheduler(Batch(self.backend), self.sequence, max_rows, **settings)
+    def scheduler(self, max_sequences: int = DEFAULT_SEQUENCES, **settings: Any) -> Scheduler:
+        return Scheduler(Batch(self.backend), self.sequence, max_sequences, **settings)
 
     def sequence(
         self,
         context: CompressedContext,
         prompt: Sequence[int],
-        options: SamplingParams,
+        params: SamplingParams,
         ceiling: SequenceCeiling | None = None,
     ) -> SequenceState:
         """`context` is from `read` or `adopt`. Only now is it known at which position a press has left it."""
-        check_sequence(self.runner, context.next_position, prompt, options, context.supports_rollback, ceiling)
-        cache = self.cache(context, prompt, options, ceiling)
-        warn_of_longrope(self.runner, context, context.next_position + len(cache.prompt) + options.max_new_tokens)
-        return SequenceState(cache, options, self.prompts)
+        check_sequence(self.runner, context.next_position, prompt, params, context.supports_rollback, ceiling)
+        cache = self.cache(context, prompt, params, ceiling)
+        warn_of_longrope(self.runner, context, context.next_position + len(cache.prompt) + params.max_new_tokens)
+        return SequenceState(cache, params, self.prompts)
 
     def cache(
         self,
         context: CompressedContext,
         prompt: Sequence[int],
-        options: SamplingParams,
+        params: SamplingParams,
         ceiling: SequenceCeiling | None = None,
     ) -> SequenceCache:
         """What a question attends to: the context, and the passages that it recalls."""
         config = CompressionConfig() if ceiling is None else ceiling.compressor.config
-        most = allowance(context, options.asked_recall) if ceiling is None else config.reserved
+        most = allowance(context, params.asked_recall) if ceiling is None else config.reserved
         in_place = not config.needs & (Needs.NEW_POSITIONS | Needs.STEPS) and has_places(self.runner, context)
         if not in_place and (limit := self.runner.position_limit) is not None:
-            free = limit - context.next_position - len(prompt) - options.max_new_tokens - REPLAY_ROOM * bool(ceiling)
+            free = limit - context.next_position - len(prompt) - params.max_new_tokens - REPLAY_ROOM * bool(ceiling)
             most = min(most, limit // 8 if config.needs & Needs.NEW_POSITIONS else free)
-        recalled = recall(self.prompts, context, prompt, most, options.retriever, in_place)
-        return SequenceCache(context, prompt, options.seed, ceiling, recalled, options.selector)
+        recalled = recall(self.prompts, context, prompt, most, params.retriever, in_place)
+        return SequenceCache(context, prompt, params.seed, ceiling, recalled, params.selector)
 
     def logprobs(
         self,
         sequences: Sequence[tuple[CompressedContext, Sequence[int], Sequence[int]]],
         ceilings: Sequence[SequenceCeiling | None] = (),
-        options: Sequence[SamplingParams] = (),
+        params: Sequence[SamplingParams] = (),
     ) -> list[Tensor]:
         """For each (context, prompt, answer), the log-probabilities [len(answer), vocab] before each answer token."""
         caches = [
             (self.cache(context, prompt, replace(own or SamplingParams(), max_new_tokens=len(answer)), ceiling), answer)
-            for (context, prompt, answer), ceiling, own in zip_longest(sequences, ceilings, options)
+            for (context, prompt, answer), ceiling, own in zip_longest(sequences, ceilings, params)
         ]
         parts = [list[Tensor]() for _ in sequences]
         for i, _, found in forced(self.backend, caches):

@@ -15,21 +15,21 @@ def check_sequence(
     runner: Runner,
     start: int,
     prompt: Sequence[int],
-    options: SamplingParams,
+    params: SamplingParams,
     supports_rollback: bool = True,
     ceiling: SequenceCeiling | None = None,
 ) -> None:
     """Refuse a question that cannot be answered after a context that ends at position `start`."""
     if not prompt:
         raise ValueError("the question, the template's closing and answer_prefix are all empty")
-    if options.prompt_lookup_num_tokens and not supports_rollback:
+    if params.prompt_lookup_num_tokens and not supports_rollback:
         raise ValueError(
             f"prompt_lookup_num_tokens cannot be used with {type(runner.model).__name__}, whose recurrent state "
             f"cannot take back a rejected draft"
             if runner.mixers
             else "prompt_lookup_num_tokens cannot be used with a decode-time press or on a Transformers Cache"
         )
-    limit, budget = runner.position_limit, options.max_new_tokens
+    limit, budget = runner.position_limit, params.max_new_tokens
     needed = start + len(prompt) + budget
     moved = ceiling is not None and ceiling.compressor.config.needs & Needs.NEW_POSITIONS
     if limit is not None and needed > limit and not moved:

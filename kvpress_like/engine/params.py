@@ -39,7 +39,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     top_logprobs: int = 0
     grammar: Grammar | None = None
-    """What `Engine.options` makes of `json_schema`."""
+    """What `Engine.sampling_params` makes of `json_schema`."""
     seed: int | None = None
     prompt_lookup_num_tokens: int = 0
     recall: int | None = None
@@ -54,22 +54,22 @@ class SamplingParams:
         for name, value in given.items():
             if value is not None:
                 values[name] = _parse(name, value, vocab_size)
-        options = cls(**values)
-        if options.min_new_tokens > options.max_new_tokens:
-            low, high = options.min_new_tokens, options.max_new_tokens
+        params = cls(**values)
+        if params.min_new_tokens > params.max_new_tokens:
+            low, high = params.min_new_tokens, params.max_new_tokens
             raise ValueError(f"min_new_tokens ({low}) is above max_new_tokens ({high})")
-        if (length := options.prompt_lookup_num_tokens) > LONGEST_DRAFT:
+        if (length := params.prompt_lookup_num_tokens) > LONGEST_DRAFT:
             raise ValueError(f"prompt_lookup_num_tokens must be at most {LONGEST_DRAFT}, not {length}")
-        if options.do_sample and options.temperature == 0:
+        if params.do_sample and params.temperature == 0:
             raise ValueError("temperature must be above 0 with do_sample=True; leave do_sample out for greedy decoding")
-        if options.grammar is not None and not options.eos_token_id:
+        if params.grammar is not None and not params.eos_token_id:
             raise ValueError("an answer under a schema needs an eos_token_id to end with")
-        if options.retriever is not None and options.recall == 0:
+        if params.retriever is not None and params.recall == 0:
             raise ValueError("retriever has no effect with recall=0")
         for name, neutral in SAMPLING.items():
-            if not options.do_sample and getattr(options, name) not in (neutral, 0):
+            if not params.do_sample and getattr(params, name) not in (neutral, 0):
                 raise ValueError(f"{name} has an effect only with do_sample=True")
-        return options
+        return params
 
     @property
     def asked_recall(self) -> int | None:

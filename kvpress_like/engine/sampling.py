@@ -1,18 +1,18 @@
 """From logits to tokens, on the logits' device: the same few operators for any number of sequences, and one read."""
 
-import random
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..support.transfer import beside
+from .drawing import draw
 from .sequence import SequenceState
 
 EXCLUDED = -1e30  # processors exclude ids with −inf or with the least finite number
-NOISE_BITS = 24
 
 
 class Choice(NamedTuple):
@@ -34,7 +34,7 @@ class Choice(NamedTuple):
 
     def recent(self, ids: np.ndarray) -> np.ndarray:
         """Those of the ids that the penalties look at."""
-        window = self.sequence.options.repeat_last_n
+        window = self.sequence.params.repeat_last_n
         return ids if window is None else ids[max(0, len(ids) - window) :]
 
 
@@ -51,7 +51,7 @@ def choose(sequences: Sequence[SequenceState], logits: Tensor) -> list[list[tupl
     accepted = True
     for at, choice in enumerate(choices):
         # A processor may keep state, so it must never see a draft that was rejected.
-        if choice.sequence.options.logits_processor and (accepted or not choice.n_drafted):
+        if choice.sequence.params.logits_processor and (accepted or not choice.n_drafted):
             tokens[at] = _pick(_processed(scores[at : at + 1].clone(), choice), [choice])[0]
             accepted = choice.sequence.draft[choice.n_drafted :][:1] == [int(tokens[at])]
     logprobs = logits.log_softmax(-1)
@@ -62,30 +62,30 @@ def choose(sequences: Sequence[SequenceState], logits: Tensor) -> list[list[tupl
 
 
 def _penalised(logits: Tensor, choices: Sequence[Choice]) -> Tensor:
-    penalties = np.array([choice.sequence.options.repetition_penalty for choice in choices], np.float32)
+    penalties = np.array([choice.sequence.params.repetition_penalty for choice in choices], np.float32)
     if (penalties == 1).all():
         return logits
     seen = np.zeros(logits.shape, bool)
     for at in np.flatnonzero(penalties != 1).tolist():
         seen[at, choices[at].recent(choices[at].ids())] = True
-    penalty = _beside(logits, penalties[:, None])
-    return torch.where(_beside(logits, seen), torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+    penalty = beside(logits, penalties[:, None])
+    return torch.where(beside(logits, seen), torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
 def _shifted(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
     """`logit_bias`, and the penalties for tokens of the answer."""
-    options = [choice.sequence.options for choice in choices]
-    shifted = [at for at, one in enumerate(options) if one.logit_bias or one.presence_penalty or one.frequency_penalty]
+    params = [choice.sequence.params for choice in choices]
+    shifted = [at for at, one in enumerate(params) if one.logit_bias or one.presence_penalty or one.frequency_penalty]
     if not shifted:
         return scores
     shifts = np.zeros(scores.shape, np.float32)
     for at in shifted:
-        (sequence, n_drafted), one = choices[at], options[at]
+        (sequence, n_drafted), one = choices[at], params[at]
         answer = np.array(sequence.token_ids + sequence.draft[:n_drafted], np.int64)
         ids, counts = np.unique(choices[at].recent(answer), return_counts=True)
         shifts[at, list(one.logit_bias)] = list(one.logit_bias.values())
         shifts[at, ids] -= one.presence_penalty + one.frequency_penalty * counts
-    return scores + _beside(scores, shifts)
+    return scores + beside(scores, shifts)
 
 
 def _constrained(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
@@ -102,21 +102,21 @@ def _constrained(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
         allowed = sequence.guide.allowed(sequence.token_ids, sequence.draft)[:, : scores.shape[1]]
         banned[at : at + len(allowed)] = True
         banned[at : at + len(allowed), : allowed.shape[1]] = ~allowed
-    return scores.masked_fill(_beside(scores, banned), -torch.inf)
+    return scores.masked_fill(beside(scores, banned), -torch.inf)
 
 
 def _note_likeliest(logprobs: Tensor, choices: Sequence[Choice]) -> None:
     """Those of a rejected draft are overwritten by the next step."""
-    if most := max(choice.sequence.options.top_logprobs for choice in choices):
+    if most := max(choice.sequence.params.top_logprobs for choice in choices):
         values, ids = (part.tolist() for part in logprobs.topk(most))
         for choice, pairs in zip(choices, map(zip, ids, values), strict=True):
-            if count := choice.sequence.options.top_logprobs:
+            if count := choice.sequence.params.top_logprobs:
                 choice.sequence.top_logprobs[choice.number :] = [dict(islice(pairs, count))]
 
 
 def _processed(scores: Tensor, choice: Choice) -> Tensor:
-    ids = _beside(scores, choice.ids()[None])
-    for processor in choice.sequence.options.logits_processor:
+    ids = beside(scores, choice.ids()[None])
+    for processor in choice.sequence.params.logits_processor:
         scores = processor(ids, scores)
     if not (scores > EXCLUDED).any():
         raise ValueError(f"logits_processor left no token to choose after {choice.number} tokens")
@@ -124,58 +124,13 @@ def _processed(scores: Tensor, choice: Choice) -> Tensor:
 
 
 def _pick(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
-    masked = [(at, token) for at, one in enumerate(choices) for token in one.sequence.options.masked_ids(one.number)]
+    masked = [(at, token) for at, one in enumerate(choices) for token in one.sequence.params.masked_ids(one.number)]
     if masked:
-        rest = scores.index_put(tuple(_beside(scores, np.array(masked).T)), scores.new_full((), -torch.inf))
+        rest = scores.index_put(tuple(beside(scores, np.array(masked).T)), scores.new_full((), -torch.inf))
         scores = torch.where(rest.amax(1, keepdim=True) > EXCLUDED, rest, scores)  # it yields if nothing else is left
     tokens = scores.argmax(-1)
-    if sampled := [at for at, one in enumerate(choices) if one.sequence.options.do_sample]:
-        index = _beside(scores, np.array(sampled))
-        tokens[index] = _sample(scores[index], [choices[at] for at in sampled])
+    if sampled := [at for at, one in enumerate(choices) if one.sequence.params.do_sample]:
+        index = beside(scores, np.array(sampled))
+        streams = [f"{choices[at].sequence.seed} {choices[at].number}" for at in sampled]
+        tokens[index] = draw(scores[index], [choices[at].sequence.params for at in sampled], streams)
     return tokens
-
-
-def _sample(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
-    """Temperature, top-k, top-p and min-p, in Transformers' order and sense."""
-    options, size = [choice.sequence.options for choice in choices], scores.shape[1]
-    settings = np.array([(max(one.temperature, 1e-30), 1 - one.top_p, one.min_p) for one in options], np.float32)
-    temperature, tail, min_p = _beside(scores, settings.T[..., None])
-    scores = ((scores - scores.amax(1, keepdim=True)) / temperature).nan_to_num(neginf=-torch.inf)
-    if (top_k := np.array([[min(one.top_k, size)] for one in options])).any():
-        best = torch.nn.functional.pad(scores.topk(int(top_k.max())).values, (1, 0), value=-torch.inf)
-        scores = scores.masked_fill(scores < best.gather(1, _beside(scores, top_k)), -torch.inf)
-    if any(one.top_p < 1 for one in options):
-        ascending, order = scores.sort()
-        dropped = (ascending.softmax(-1).cumsum(-1) <= tail) & (tail > 0)
-        dropped[:, -1] = False
-        scores = scores.masked_fill(dropped.scatter(1, order, dropped), -torch.inf)
-    if any(one.min_p for one in options):
-        scores = scores.masked_fill(scores.exp() < min_p, -torch.inf)
-    # The Gumbel maximum, with noise that depends only on the seed and the token's number. Unlike inverting the
-    # cumulative distribution, it hardly ever turns on the rounding differences between one batch and another.
-    seeds = [random.Random(f"{choice.sequence.seed} {choice.number}").getrandbits(63) for choice in choices]
-    bits = (_twister if scores.is_cpu else _hashed)(seeds, scores) & (2**NOISE_BITS - 1)
-    return (scores - (bits.float() / 2**NOISE_BITS).clamp_(min=1e-20).log_().neg_().log_()).argmax(-1)
-
-
-def _twister(seeds: Sequence[int], scores: Tensor) -> Tensor:
-    """Random bits for each score: the stream that PyTorch's CPU generator gives for each seed."""
-    streams = (np.random.RandomState(seed % 2**32) for seed in seeds)
-    return _beside(scores, np.stack([one.randint(2**32, size=scores.shape[1], dtype=np.int64) for one in streams]))
-
-
-def _hashed(seeds: Sequence[int], scores: Tensor) -> Tensor:
-    """SplitMix64 of each seed and token id, since a GPU would need a launch for each sequence's own generator."""
-    ids = torch.arange(scores.shape[1], device=scores.device)
-    x = _beside(scores, np.array(seeds)[:, None]) + ids * (0x9E3779B97F4A7C15 - 2**64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)):
-        x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * factor
-    return x >> (64 - NOISE_BITS)
-
-
-def _beside(scores: Tensor, values: Any) -> Tensor:
-    """A blocking copy would wait for all the work that the device has queued.
-
-    Only CUDA has read the source by the time it returns: MPS and XPU would read it after it is freed.
-    """
-    return torch.from_numpy(np.ascontiguousarray(values)).to(scores.device, non_blocking=scores.is_cuda)

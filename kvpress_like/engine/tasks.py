@@ -1,8 +1,10 @@
 """Long work as a coroutine, which can stop in the middle of a forward call."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import copy_context
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,7 +12,12 @@ import torch
 from greenlet import getcurrent, greenlet
 
 from ..model.runner import Runner, own_settings
-from ..model.sharing import Text, offer_to_share
+from ..model.sharing import TokenRun, offer_to_share
+from ..support.memo import Clock
+
+# Between two decode steps, a task runs for as long as this many of them take, and so has most of the time.
+SLICE_STEPS = 3
+LONGEST_SLICE = 0.3  # seconds
 
 
 class _Closed(BaseException):
@@ -50,6 +57,61 @@ class Task:
             return other.switch(value)
 
 
+@dataclass(eq=False)
+class _Work:
+    task: Task
+    size: float
+    owner: Hashable
+    paused_at: float = 0.0
+
+
+class Tasks:
+    """The tasks that have begun and not ended, and whose turn it is.
+
+    A new task passes its owner's paused ones only if it has less than half their size, and the one beneath gets a
+    slice when it ends. So short requests pass a long one, and none is held up for ever. Owners take turns, the more
+    often the fewer `seats` they have.
+    """
+
+    def __init__(self, device: torch.device, seats: Mapping[Hashable, int]) -> None:
+        self.device, self.seats, self.step_seconds = device, seats, 0.0
+        self._works: list[_Work] = []
+        self._due = 0.0
+
+    def __len__(self) -> int:
+        return len(self._works)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the running task has used up its slice. It waits for the work that a GPU has queued."""
+        return Clock(self.device).now() >= self._due
+
+    def may_begin(self, owner: Hashable, size: float) -> bool:
+        return all(2 * size < work.size for work in self._works if work.owner == owner)
+
+    def begin(self, run: Callable[[Task], None], owner: Hashable, size: float) -> None:
+        self._works.append(_Work(Task(run, self.device), size, owner))
+        self._resume(self._works[-1])
+
+    def resume(self) -> bool:
+        """Give the next task a slice, if there is one. Whether it has ended."""
+        latest, now = {work.owner: work for work in self._works}, time.perf_counter()
+        work = max(latest.values(), key=lambda work: (now - work.paused_at) / self.seats[work.owner], default=None)
+        return work is not None and self._resume(work)
+
+    def close(self) -> None:
+        while self._works:
+            self._works.pop().task.close()
+
+    def _resume(self, work: _Work) -> bool:
+        self._due = time.perf_counter() + min(LONGEST_SLICE, SLICE_STEPS * self.step_seconds)
+        work.task.resume()
+        work.paused_at = time.perf_counter()
+        if work.task.done:
+            self._works.remove(work)
+        return work.task.done
+
+
 def run_together(works: Sequence[Callable[[], None]], device: torch.device) -> None:
     """Run each work as far as its first text, read those in one model call, and then run each to its end.
 
@@ -57,7 +119,7 @@ def run_together(works: Sequence[Callable[[], None]], device: torch.device) -> N
     """
     if len(works) == 1:
         return works[0]()
-    calls: dict[Any, tuple[Runner, dict[Task, Text]]] = {}
+    calls: dict[Any, tuple[Runner, dict[Task, TokenRun]]] = {}
     with ExitStack() as stack:
         for work in works:
             stack.callback((task := Task(partial(_offering, work), device)).close)

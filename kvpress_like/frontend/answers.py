@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 from ..compress.source import Source
-from ..engine.engine import DEFAULT_ROWS, Engine
-from ..engine.scheduler import Prefills, Request
+from ..engine.engine import DEFAULT_SEQUENCES, Engine
+from ..engine.request import Request
+from ..engine.scheduler import Prefills
 from ..engine.sequence import SequenceState
 from ..inputs.history import count_calls
 from ..support.namesakes import is_users
@@ -21,7 +22,7 @@ class Answers:
     ) -> None:
         """`finish` is each request's."""
         prefills = Prefills.WHEN_IDLE if batch_size is None else Prefills.AT_ONCE
-        self._scheduler = engine.scheduler(batch_size or DEFAULT_ROWS, prefills=prefills)
+        self._scheduler = engine.scheduler(batch_size or DEFAULT_SEQUENCES, prefills=prefills)
         self._prompts = engine.prompts
         self._answers: dict[tuple[Inquiry, int], tuple[str, dict[str, Any]]] = {}
         self._compression: dict[Inquiry, dict[str, Any]] = {}
@@ -33,12 +34,12 @@ class Answers:
                 groups.setdefault(source.key, []).append((inquiry, i))
         for key, group in enumerate(groups.values()):
             for inquiry, i in group:
-                source, (prompt, options) = (
+                source, (prompt, params) = (
                     inquiry.sources[i],
                     inquiry.questions[i] if inquiry.questions else ([], None),
                 )
                 context, size = source.ready or partial(engine.read, source), _size(engine, source)
-                self._open[Request(context, prompt, options, key, inquiry.ceiling, finish, size)] = inquiry, i
+                self._open[Request(context, prompt, params, key, inquiry.ceiling, finish, size)] = inquiry, i
         self._scheduler.submit(self._open)
 
     def run(self) -> Iterator[str]:

@@ -49,8 +49,8 @@ def check(
     pressed = parse_inquiry(engine, context, {}, given | {"questions": questions})
     if not pressed.questions:
         raise ValueError("questions is empty: leave it out to have some made")
-    for ids, options in pressed.questions:
-        check_sequence(engine.runner, context.n_tokens, ids, options)
+    for ids, params in pressed.questions:
+        check_sequence(engine.runner, context.n_tokens, ids, params)
     prompt = ContextPrompt(context.token_ids, context.closing, 0, context.enable_thinking, context.template)
     reading = replace(parse_reading(given), rope_length=context.rope_length)
     whole = engine.read(Source(prompt, CompressionConfig(), reading))
@@ -59,9 +59,9 @@ def check(
     for _ in answers.run():
         pass
     ours, theirs, rows = answers.result(pressed), answers.result(full), []
-    for i, (ids, options) in enumerate(pressed.questions):
+    for i, (ids, params) in enumerate(pressed.questions):
         own, along = engine.read(pressed.sources[i]), theirs["details"][i]["token_ids"]
-        p, q = engine.logprobs([(whole, ids, along), (own, ids, along)], options=[options] * 2)
+        p, q = engine.logprobs([(whole, ids, along), (own, ids, along)], params=[params] * 2)
         kl = torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum(-1).clamp(min=0)
         texts = {"question": questions[i], "answer": ours["answers"][i], "full_answer": theirs["answers"][i]}
         rows.append(texts | {"kl": float(kl.mean()) if along else 0.0})

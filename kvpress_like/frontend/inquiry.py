@@ -23,7 +23,7 @@ from .options import (
     flag,
     is_chat,
     length_limit,
-    parse_options,
+    parse_params,
     parse_questions,
     parse_reading,
 )
@@ -83,17 +83,17 @@ def plan_inquiry(
 ) -> Inquiry:
     """Check each question, and choose its source. `margin` is how many tokens are to follow the answer."""
     drafts = engine.can_draft(source.config, source.reading, source.base)
-    if any(options.selector is not None for _, options in questions):
+    if any(params.selector is not None for _, params in questions):
         engine.check_selector(source, ceiling)
     if ceiling is not None:
         ceiling.sizes.check(source.n_tokens, answering=True, n_more=_longest(questions, margin))
         drafts &= not ceiling.compressor.config.needs & Needs.STEPS
     start = engine.check(source)
-    for prompt, options in questions:
-        check_sequence(engine.runner, start + margin, prompt, options, drafts, ceiling)
+    for prompt, params in questions:
+        check_sequence(engine.runner, start + margin, prompt, params, drafts, ceiling)
     if ceiling is not None and not ceiling.sizes.holds(source.n_tokens, _longest(questions, margin)):
         check_compactions(ceiling.compressor, start + _longest(questions, margin))
-    shapes = [(start + len(prompt), len(prompt) + options.max_new_tokens) for prompt, options in questions]
+    shapes = [(start + len(prompt), len(prompt) + params.max_new_tokens) for prompt, params in questions]
     shapes = [max(shapes) for _ in shapes] if source.reading.cache is not None else shapes  # it holds one context
     sources, alike = (
         (_for_question(engine, source, ceiling, *one) for one in shapes or [(start, 0)]),
@@ -121,7 +121,7 @@ def _for_question(engine: Engine, source: Source, ceiling: SequenceCeiling | Non
 
 
 def _longest(questions: Questions, margin: int = 0) -> int:
-    return max((len(prompt) + options.max_new_tokens + margin for prompt, options in questions), default=0)
+    return max((len(prompt) + params.max_new_tokens + margin for prompt, params in questions), default=0)
 
 
 def _tokenized(
@@ -138,9 +138,9 @@ def _tokenized(
             raise ValueError(f"{name} has more tokens than the model's {positions} positions")
     if explicit.get("enable_thinking") is not None and flag(explicit, "enable_thinking") != context.enable_thinking:
         context = engine.prompts.switched(context)
-    options = parse_options(engine, given, tools, context.enable_thinking, len(texts))
+    params = parse_params(engine, given, tools, context.enable_thinking, len(texts))
     prompts = (engine.prompts.question(text, context, prefix, flag(given, "allow_special_tokens")) for text in texts)
-    return list(zip(prompts, options, strict=True))
+    return list(zip(prompts, params, strict=True))
 
 
 def _after_results(engine: Engine, messages: Messages, given: Mapping[str, Any]) -> Inquiry:
@@ -154,7 +154,7 @@ def _after_results(engine: Engine, messages: Messages, given: Mapping[str, Any])
         raise ValueError(f"max_context_length is {limit}, and a chat that ends with results of tools is not truncated")
     source = Source(replace(turn.written.prompt, token_ids=turn.ids[: turn.n_context]), config, reading)
     source = source if config.max_cache_bytes is None else with_system_pinned(engine, source)
-    questions = [([*turn.question], parse_options(engine, given, tools, thinking)[0])]
+    questions = [([*turn.question], parse_params(engine, given, tools, thinking)[0])]
     inquiry = plan_inquiry(engine, *settled(engine, source, questions), questions)
     return replace(inquiry, tools=tools, messages=turn.messages)
 

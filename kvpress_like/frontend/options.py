@@ -48,7 +48,7 @@ def answer_prefix(given: Mapping[str, Any]) -> str:
     return prefix
 
 
-def parse_options(
+def parse_params(
     engine: Engine, given: Mapping[str, Any], tools: Tools, thinking: bool, count: int = 1
 ) -> list[SamplingParams]:
     """For each of so many answers."""
@@ -56,10 +56,10 @@ def parse_options(
     own["grammar"] = engine.grammars.reply(tools, own.pop("json_schema", None), thinking)
     budgets = own.get("max_new_tokens")
     if not isinstance(budgets, list | tuple):
-        return [engine.options(own)] * count
+        return [engine.sampling_params(own)] * count
     if len(budgets) != count:
         raise ValueError(f"max_new_tokens has {len(budgets)} values for {count} questions")
-    return [engine.options(own | {"max_new_tokens": budget}) for budget in budgets]
+    return [engine.sampling_params(own | {"max_new_tokens": budget}) for budget in budgets]
 
 
 def parse_reading(given: Mapping[str, Any]) -> PrefillOptions:

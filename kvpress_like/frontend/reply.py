@@ -18,7 +18,7 @@ class Reply:
         self.reasoning = self.text = ""
         self.calls: list[dict[str, Any]] = []
         """As chat templates take them."""
-        formats = prompts.formats_for(enforced=sequence.options.grammar is not None) if tools.allowed else ()
+        formats = prompts.formats_for(enforced=sequence.params.grammar is not None) if tools.allowed else ()
         schemas = {name: tools.functions[name]["parameters"] for name in tools.allowed}
         self._splitter = Splitter(sequence.answer.visible, sequence.answer.start.reasoning, formats, schemas)
 

@@ -38,7 +38,7 @@ def score(
         inquiry = parse_inquiry(
             engine, context, defaults, {**explicit, "question": question, "max_new_tokens": longest}
         )
-        [source], [(prompt, options)] = inquiry.sources, inquiry.questions
+        [source], [(prompt, params)] = inquiry.sources, inquiry.questions
         ready = engine.read(source)
     else:
         if explicit.get("answer_prefix"):
@@ -49,14 +49,14 @@ def score(
         if not ids:
             raise ValueError("the context is empty, so nothing comes before the continuation's first token")
         prompt, own = [ids[-1]], {name: given.get(name) for name in ("seed", "recall", "retriever", "selector")}
-        options = engine.options(own | {"max_new_tokens": max(0, longest - 1)})
-        opened, ceiling = settled(engine, opened, [(prompt, options)])
+        params = engine.sampling_params(own | {"max_new_tokens": max(0, longest - 1)})
+        opened, ceiling = settled(engine, opened, [(prompt, params)])
         if opened.ready is None and not engine.can_cut(opened.config, opened.reading, len(ids)):
             texts = texts_before(opened.prompt.texts or (), len(ids) - 1)
             opened = replace(opened, prompt=replace(opened.prompt, token_ids=ids[:-1], texts=texts))
-        inquiry = plan_inquiry(engine, opened, ceiling, [(prompt, options)])
+        inquiry = plan_inquiry(engine, opened, ceiling, [(prompt, params)])
         ready = _first(engine, engine.read(inquiry.sources[0]), len(ids) - 1)
-    results = score_ids(engine, ready, prompt, answers, options.seed, inquiry.ceiling, batch_size, options)
+    results = score_ids(engine, ready, prompt, answers, params.seed, inquiry.ceiling, batch_size, params)
     return [{key: result[key] for key in ("token_ids", "logprobs", "is_greedy")} for result in results]
 
 
@@ -68,10 +68,10 @@ def score_ids(
     seed: int | None,
     ceiling: SequenceCeiling | None,
     batch_size: int,
-    options: SamplingParams | None = None,
+    params: SamplingParams | None = None,
 ) -> list[dict[str, Any]]:
     """`pipe.score` in terms of token ids, with the bytes that each sequence held. The prompt cannot be empty."""
-    own = replace(options or SamplingParams(), seed=seed, max_new_tokens=max(map(len, answers), default=0))
+    own = replace(params or SamplingParams(), seed=seed, max_new_tokens=max(map(len, answers), default=0))
     recalled = engine.cache(context, prompt, own, ceiling).recalled
     results: list[dict[str, Any]] = [{"token_ids": answer, "logprobs": [], "is_greedy": True} for answer in answers]
     for first in range(0, len(answers), batch_size):

@@ -30,7 +30,7 @@ from .excerpt import Messages, chat_excerpt, cut_chat, excerpt
 from .history import SYSTEM, adapted, normalized
 from .reasoning import ANALYSIS, CHANNEL, MARKERS, REASONING, left_open, reasoning_end
 from .template import Template
-from .tokens import Codec
+from .tokens import Tokenizing
 from .tool_calls import BARE_JSON, CallFormat, call_formats
 from .tools import for_template
 
@@ -90,7 +90,7 @@ class AnswerStart:
     """Whether the prompt holds the end of the reasoning, or the start of the answer."""
 
 
-class Prompts(Codec):
+class Prompts(Tokenizing):
     """The prompt is opening + context, then question + closing + answer prefix, the two parts tokenized apart."""
 
     def __init__(self, tokenizer: Any, processor: ImageProcessor | str = "there is no processor") -> None:
@@ -126,7 +126,7 @@ class Prompts(Codec):
         for known in filter(None, (self, self.latest_offer)):
             if repr(known.tool_notes) == repr(own):  # a template writes the keys in their order
                 return known
-        if own and not self.template.takes_tools:
+        if own and not self.template.exists:
             raise OptionError("tools", "cannot be used, since the model's chat template has no place for them")
         prompts = self.using(tools=for_template(own) or None)
         prompts.tool_notes, self.latest_offer = own, prompts

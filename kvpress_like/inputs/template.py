@@ -82,11 +82,6 @@ class Template:
         own = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - {"documents"}
         return name in {*own, *RESERVED, *DEFAULT_NAMESPACE} or name.endswith(("_token", "_special_tokens"))
 
-    @property
-    def takes_tools(self) -> bool:
-        """Whether the model can be told of tools: in the template's own way, or else in plain text."""
-        return self.exists
-
     @cached_property
     def lacks_tools(self) -> bool:
         """Whether there is a template, and it leaves out the tools that it is given."""

@@ -35,7 +35,7 @@ def decode_runs(tokenizer: Any, ids: Sequence[int], special_ids: Container[int])
     )
 
 
-class Codec:
+class Tokenizing:
     def __init__(self, tokenizer: Any, markup: str) -> None:
         """An added token that occurs in `markup` is a control token, even if it is not flagged as special."""
         self.tokenizer, added, ids = tokenizer, added_tokens(tokenizer), tokenizer.all_special_ids

@@ -96,11 +96,11 @@ class Call:
 
 
 @dataclass(frozen=True, eq=False)
-class RowState:
-    """One row's share of a forward call, for the mixers of a hybrid model."""
+class MixerState:
+    """One sequence's share of a forward call, for the mixers of a hybrid model."""
 
     length: int
-    """How many of the call's tokens are this row's."""
+    """How many of the call's tokens are this sequence's."""
     before: State
     after: dict[int, Mapping[str, Tensor]] | None = None
     """If given, the call puts here the state that these tokens leave."""
@@ -114,8 +114,8 @@ class Pass:
     """Takes a `Call`, and gives the attention output [B, T, H·G, dv]. A shadow with its own attention needs none."""
     rope_lengths: Sequence[tuple[int, int]] = ()
     """Runs of tokens, as (count, RoPE length)."""
-    states: Sequence[RowState] = ()
-    """For each row, in the order of their tokens."""
+    states: Sequence[MixerState] = ()
+    """For each sequence, in the order of their tokens."""
     finished: bool = False
     """Set once the last attention has been seen and the model's output is of no use."""
     block_kwargs: dict[str, Any] = field(default_factory=dict)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..support.errors import attempt
-from .attention import Call, RowState, without_cudnn
+from .attention import Call, MixerState, without_cudnn
 from .cache import cache_in, fork
 from .layers.mixers import find_mixers, state_in
 from .layers.probe import MODEL_ERRORS, probe_layers
@@ -21,9 +21,9 @@ from .weights.foreign import finish_loading
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 OTHER_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding", "mamba", "moe", "mlp"}
 """Kinds that leave a model's attention plain."""
-N_CONTEXT, N_ROWS, N_OWN = 4, 5, 3  # each row is the same context and then tokens of its own
+N_CONTEXT, N_SEQUENCES, N_OWN = 4, 5, 3  # each sequence is the same context and then tokens of its own
 EXACT, ROUNDED = 1e-3, 0.1  # the relative errors allowed in float32, and with half precision or quantised weights
-REORDERED = 0.03  # and there for the same rows in another order, which round almost alike
+REORDERED = 0.03  # and there for the same sequences in another order, which round almost alike
 
 
 def examine(model: Any, device: torch.device, tune: Change = lambda shadow: None) -> ModelInfo:
@@ -92,9 +92,12 @@ class _ParityCheck:
     def __init__(self, runner: Runner) -> None:
         self.runner, self.own, vocab = runner, shadow_of(runner.model), runner.config.vocab_size
         runner.tune(self.own)
-        ids = [(vocab // 3 + 7 * i) % vocab for i in range(N_CONTEXT + N_ROWS * N_OWN)]
-        self.context, self.rows = ids[:N_CONTEXT], [ids[at : at + N_OWN] for at in range(N_CONTEXT, len(ids), N_OWN)]
-        self.ids = torch.tensor([self.context + row for row in self.rows], device=runner.device)
+        ids = [(vocab // 3 + 7 * i) % vocab for i in range(N_CONTEXT + N_SEQUENCES * N_OWN)]
+        self.context, self.sequences = (
+            ids[:N_CONTEXT],
+            [ids[at : at + N_OWN] for at in range(N_CONTEXT, len(ids), N_OWN)],
+        )
+        self.ids = torch.tensor([self.context + sequence for sequence in self.sequences], device=runner.device)
         self.whole = self.own(input_ids=self.ids, use_cache=True)
         self.expected, self.exact = self.whole.logits[:, N_CONTEXT:], _is_exact(runner)
 
@@ -110,45 +113,47 @@ class _ParityCheck:
         )
 
     def in_a_batch(self) -> str | None:
-        """The rows side by side on one context. Any state that we miss would leak from each into the next."""
+        """The sequences side by side on one context. Any state that we miss would leak from each into the next."""
         if missed := state_in(cache_in(self.whole)).keys() - {mixer.index for mixer in self.runner.mixers}:
             return f"its layer {min(missed)} carries a state in a module of an unknown kind"
         past, state = self._read_context()
-        positions = [*range(N_CONTEXT, N_CONTEXT + N_OWN)] * N_ROWS
+        positions = [*range(N_CONTEXT, N_CONTEXT + N_OWN)] * N_SEQUENCES
 
-        def logits(rows: list[list[int]]) -> Tensor:
-            ids, attend = [token for row in rows for token in row], self._attention(dict(past), N_OWN)
-            states = [RowState(N_OWN, state)] * N_ROWS
-            return self.runner.logits(ids, positions, None, [(len(ids), 0)], attend, states).unflatten(0, (N_ROWS, -1))
+        def logits(sequences: list[list[int]]) -> Tensor:
+            ids, attend = [token for sequence in sequences for token in sequence], self._attention(dict(past), N_OWN)
+            states = [MixerState(N_OWN, state)] * N_SEQUENCES
+            return self.runner.logits(ids, positions, None, [(len(ids), 0)], attend, states).unflatten(
+                0, (N_SEQUENCES, -1)
+            )
 
-        if self._differ(found := logits(self.rows), self.expected):
+        if self._differ(found := logits(self.sequences), self.expected):
             return "the parity check gave other logits than the model's own"
-        if not self.exact and self._differ(logits(self.rows[::-1]).flip(0), found, REORDERED):
-            return "in the parity check, each row changed the logits of the next"
+        if not self.exact and self._differ(logits(self.sequences[::-1]).flip(0), found, REORDERED):
+            return "in the parity check, each sequence changed the logits of the next"
         return None
 
     def on_its_cache(self, step: int = N_OWN) -> str | None:
-        """Row after row, since state outside the cache would leak from one into the next."""
+        """Sequence after sequence, since state outside the cache would leak from one into the next."""
         if not hasattr(cache := self._context_cache(), "layers"):
             return "it does not keep a decoder's Cache"
-        found = torch.stack([self._go_on(self.own, fork(cache), row, step) for row in self.ids])
+        found = torch.stack([self._go_on(self.own, fork(cache), sequence, step) for sequence in self.ids])
         wrong = self._differ(found, self.expected)
         return "going on from its cache gave other logits than reading the whole text" if wrong else None
 
     def with_our_attention(self) -> str | None:
-        """Our entries and attention, a row at a time."""
+        """Our entries and attention, a sequence at a time."""
         cache, (past, state), found, expected = self._context_cache(), self._read_context(), [], []
-        for row in self.ids:
+        for sequence in self.ids:
             attend = self._attention(dict(past), 1)
-            found.append(self.runner.read(row[N_CONTEXT:][:1], N_CONTEXT, 0, attend, state))
-            expected.append(self._go_on(body_of(self.own), fork(cache), row[: N_CONTEXT + 1], 1))
+            found.append(self.runner.read(sequence[N_CONTEXT:][:1], N_CONTEXT, 0, attend, state))
+            expected.append(self._go_on(body_of(self.own), fork(cache), sequence[: N_CONTEXT + 1], 1))
         wrong = self._differ(torch.stack(found), torch.stack(expected))
         return "the parity check gave other results than the model's own" if wrong else None
 
     def bypasses_us(self) -> bool:
         """A replaced forward may call the original modules in a way that a shadow cannot redirect."""
         past: dict[int, Any] = {}
-        self.runner.logits(self.context[:1], [0], None, [(1, 0)], self._attention(past, 1), [RowState(1, {})])
+        self.runner.logits(self.context[:1], [0], None, [(1, 0)], self._attention(past, 1), [MixerState(1, {})])
         return len(past) < len(self.runner.specs)
 
     def _read_context(self) -> tuple[dict[int, Any], dict[int, Any]]:
@@ -165,20 +170,20 @@ class _ParityCheck:
         parts = torch.arange(N_CONTEXT, len(ids), device=ids.device).split(step)
         return torch.cat([model(input_ids=ids[part][None], position_ids=part[None], **given)[0][0] for part in parts])
 
-    def _attention(self, past: dict[int, Any], row_length: int) -> Attend:
-        """Attention as it is defined, of rows end to end after the keys and values in `past`, which it extends."""
+    def _attention(self, past: dict[int, Any], own_length: int) -> Attend:
+        """Attention as it is defined, of sequences end to end after the keys and values in `past`, which it extends."""
 
         def attend(layer: int, call: Call) -> Tensor:
             (queries, *new), params = call.tensors(), self.runner.params(layer, call)
             old = past.get(layer) or [part[:, :0] for part in new]
             keys, values = past[layer] = [torch.cat(pair, 1) for pair in zip(old, new, strict=True)]
             steps = torch.arange(-old[0].shape[1], queries.shape[2], device=keys.device)
-            rows, places = steps // row_length, steps.where(steps < 0, steps % row_length)
+            sequences, places = steps // own_length, steps.where(steps < 0, steps % own_length)
             distance = places[steps >= 0, None] - places
             seen = distance >= 0
             if params.window is not None:
                 seen &= distance < params.reach(places[steps >= 0, None] + old[0].shape[1])
-            seen &= (steps < 0) | (rows[steps >= 0, None] == rows)
+            seen &= (steps < 0) | (sequences[steps >= 0, None] == sequences)
             logits = params.logits(queries.float(), keys.float()).masked_fill(~seen, -torch.inf)
             total = logits.logsumexp(-1, keepdim=True)
             if params.sinks is not None:
@@ -188,9 +193,9 @@ class _ParityCheck:
         return attend
 
     def _differ(self, found: Tensor, expected: Tensor, rounded: float = ROUNDED) -> bool:
-        """Whether outputs [rows, tokens, n] differ by more than rounding."""
+        """Whether outputs [sequences, tokens, n] differ by more than rounding."""
         errors = relative_errors(found, expected)
-        # In half precision a router's near tie can move single tokens a long way, but not one token of most rows.
+        # In half precision a router's near tie can move single tokens a long way, but not one token of most sequences.
         worst, limit = (errors.max(), EXACT) if self.exact else (errors.median(0).values.max(), rounded)
         return bool(worst > limit)
 

@@ -5,15 +5,13 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers.masking_utils import create_causal_mask
 
-from ..internals.transformers import attention_name
 from ..kv.entries import Entries
 from ..kv.quantized import StoredEntries, quantize
 from ..kv.state import State
@@ -22,21 +20,20 @@ from .attention import (
     ATTENTION,
     AttentionParams,
     Call,
+    MixerState,
     Pass,
-    RowState,
-    attention_function,
     current_pass,
     running,
     watch_inputs,
 )
 from .cache import cache_keyword
 from .layers.latent import Expansion, is_hooked, watch_latents
-from .layers.mixers import MixerSpec, follow_rows
+from .layers.mixers import MixerSpec, follow_sequences
 from .layers.probe import LayerSpec, holders_of
 from .layers.rope import Rope, RopeLengths, follow_rope_lengths, position_limit
 from .layers.temperature import follow_positions
 from .shadow import body_of, shadow_of, unwrapped
-from .sharing import SHORT_TOKENS, Attend, Text, attend_apart, offer_to_share
+from .sharing import SHORT_TOKENS, Attend, TokenRun, attend_apart, offer_to_share
 from .tuning import slice_long_inputs
 from .vision.images import images_in
 from .vision.processor import FAMILIES
@@ -164,14 +161,13 @@ class Runner:
     @cached_property
     def token_bytes(self) -> int:
         """What a token takes in a sequence's tail."""
-        specs = (self.specs[i] for i in self.holding)
-        return sum(spec.n_heads * (spec.key_size + spec.value_size) * spec.dtype.itemsize for spec in specs)
+        return sum(self.specs[i].token_bytes for i in self.holding)
 
     def retune(self, tune: Change = lambda shadow: None, widen: Change | None = None) -> None:
         """For a backend, before any use. `tune` changes every shadow, and `widen` makes ours compute in float32."""
         self.tune, self.widen = tune, widen
         self.shadow = self._new_shadow(ATTENTION)
-        follow_rows(self.shadow, self.mixers)
+        follow_sequences(self.shadow, self.mixers)
         follow_positions(self.shadow, self.specs)
         if widen is not None:
             widen(self.shadow)
@@ -344,7 +340,7 @@ class Runner:
 
         A hybrid goes on from `state`, and puts the state that the tokens leave in `new_state`.
         """
-        text = Text(tokens, first, rope_length, attend, RowState(len(tokens), state or {}, new_state))
+        text = TokenRun(tokens, first, rope_length, attend, MixerState(len(tokens), state or {}, new_state))
         if (offer := offer_to_share.get()) is not None:
             offer_to_share.set(None)  # a press's replays run alone, so that only one press holds its working memory
             plain = not (isinstance(tokens, Tensor) or images_in(tokens) or torch.is_grad_enabled())
@@ -352,7 +348,7 @@ class Runner:
                 return offer(self, text)
         return self.read_together([text])[0]
 
-    def read_together(self, texts: Sequence[Text]) -> Sequence[Tensor]:
+    def read_together(self, texts: Sequence[TokenRun]) -> Sequence[Tensor]:
         """`read` for each, in one call. Embeddings and images come alone."""
         tokens = texts[0].tokens if len(texts) == 1 else [int(token) for text in texts for token in text.tokens]
         if isinstance(tokens, Tensor) and tokens.is_floating_point():
@@ -372,7 +368,7 @@ class Runner:
         wanted: list[int] | Tensor | None,
         rope_lengths: Sequence[tuple[int, int]],
         attend: Attend,
-        states: Sequence[RowState] = (),
+        states: Sequence[MixerState] = (),
     ) -> Tensor:
         """Run the tokens of all sequences, end to end. Gives the logits [W, vocab] of the `wanted` ones, or of all."""
         images = self._images(ids, False)
@@ -388,7 +384,7 @@ class Runner:
         return logits if keep or wanted is None else logits[wanted]
 
     def _pass(
-        self, attend: Attend, rope_lengths: Sequence[tuple[int, int]], states: Sequence[RowState], images: Any
+        self, attend: Attend, rope_lengths: Sequence[tuple[int, int]], states: Sequence[MixerState], images: Any
     ) -> Pass:
         def output(call: Call) -> Tensor:
             return attend(self.order[call.module], call).flatten(0, 1).transpose(0, 1)[None].contiguous()
@@ -400,21 +396,3 @@ class Runner:
         current_pass().finished = True
         queries, _, values = call.tensors()
         return values.new_zeros(*queries.shape[:3], values.shape[-1])
-
-    def own_attention(self, layer: int, call: Call) -> Tensor | None:
-        """The attention of a text to itself by the model's `attn_implementation`, or None where that cannot do it."""
-        spec = self.info.specs[layer]
-        block = self.model.get_submodule(spec.name)
-        config = getattr(block, "config", self.config)
-        name = attention_name(config)
-        windowed = spec.window is not None and call.query.shape[2] > spec.window  # it would need an N×N mask
-        unequal = "flash" in name and call.key.shape[3] != call.value.shape[3]
-        if windowed or unequal or (name == "sdpa" and (spec.softcap is not None or spec.sinks is not None)):
-            return None
-        # Flash attention reads its own name from the block's config, so it gets the original block.
-        mask, block = (
-            create_causal_mask(config, call.query[:, 0], None, None),
-            block if "flash" in name else call.module,
-        )
-        output = replace(call, module=block, mask=mask).run(attention_function(block, name))[0]
-        return output[0].transpose(0, 1).unflatten(0, (spec.n_heads, -1))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..internals.pytorch import tree_map
-from .attention import Call, RowState, current_pass, running
+from .attention import Call, MixerState, current_pass, running
 
 SHORT_TOKENS = 256  # a longer text gains little from company
 SHARED_TOKENS = 1024  # of one call
@@ -21,21 +21,21 @@ Attend = Callable[[int, Call], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
-class Text:
+class TokenRun:
     """Tokens to read, from position id `first`."""
 
     tokens: Sequence[int] | Tensor
     first: int
     rope_length: int
     attend: Attend
-    state: RowState
+    state: MixerState
 
 
-offer_to_share: ContextVar[Callable[[Any, Text], Tensor] | None] = ContextVar("kvpress_like_offer", default=None)
+offer_to_share: ContextVar[Callable[[Any, TokenRun], Tensor] | None] = ContextVar("kvpress_like_offer", default=None)
 """Takes a runner and a short text, and gives the text's final hidden states once others have been read with it."""
 
 
-def attend_apart(texts: Sequence[Text]) -> Attend:
+def attend_apart(texts: Sequence[TokenRun]) -> Attend:
     """For a call with these texts end to end."""
     ends = accumulate(len(text.tokens) for text in texts)
     spans = [(end - len(text.tokens), len(text.tokens)) for text, end in zip(texts, ends, strict=True)]

@@ -66,15 +66,15 @@ class Reply:
 
 def prompt_tokens(engine: Engine, plan: Plan, context: CompressedContext) -> list[Token]:
     """The log-probabilities of a prompt: of its context as a prefill sees it, and of its question after the press."""
-    assert plan.scored is not None and plan.options is not None
-    ids, after, options = plan.scored.ids, plan.scored.after, plan.options
+    assert plan.scored is not None and plan.params is not None
+    ids, after, params = plan.scored.ids, plan.scored.after, plan.params
     after = after or engine.compress(ContextPrompt((), ""), [CompressionConfig()], PrefillOptions())[0][0]
     split, tokens = len(ids) - len(plan.question), [Token(engine.grammars.vocabulary.decode_bytes(ids[:1]), None, [])]
     for start, part in ((after, ids[: split + 1]), (context, ids[split:])):
-        sequence = SequenceCache(start, part[:1], options.seed, plan.ceiling), part[1:]
+        sequence = SequenceCache(start, part[:1], params.seed, plan.ceiling), part[1:]
         for _, piece, logprobs in forced(engine.backend, [sequence]):
             own = logprobs.gather(1, torch.tensor(piece, device=logprobs.device)[:, None])[:, 0]
-            values, likeliest = (one.tolist() for one in logprobs.topk(options.top_logprobs))
+            values, likeliest = (one.tolist() for one in logprobs.topk(params.top_logprobs))
             tokens += map(partial(_token, engine), piece, own.tolist(), map(dict, map(zip, likeliest, values)))
             pause()
     return tokens[plan.scored.n_added :]

@@ -14,7 +14,7 @@ from prometheus_client import Metric
 
 from ..compress.ceiling import Ceiling
 from ..engine.engine import Engine
-from ..engine.scheduler import Request
+from ..engine.request import Request
 from ..inputs.prompts import ContextPrompt
 from .errors import ApiError, explained
 from .planning.planner import RequestPlanner
@@ -109,7 +109,9 @@ class Service:
             "ignore_eos": True,
             "prompt_lookup_num_tokens": settings.prompt_lookup_num_tokens,
         }
-        engine.scheduler().finish([Request(context, engine.prompts.encode("Hello there"), engine.options(options))])
+        engine.scheduler().finish(
+            [Request(context, engine.prompts.encode("Hello there"), engine.sampling_params(options))]
+        )
 
 
 class Exchange:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from ..engine.batch import Batch
-from ..engine.scheduler import Prefills, Request, Scheduler
+from ..engine.request import Request
+from ..engine.scheduler import Prefills, Scheduler
 from ..engine.sequence import SequenceState
 from ..kv.context import CompressedContext
 from .errors import explained, logger
@@ -28,7 +29,7 @@ class Job(Request):
         plan, context = ticket.plan, partial(_context, ticket, store)
         finish = plan.keep_turn and partial(_keep_turn, ticket, store.memory, scheduler)
         super().__init__(
-            context, plan.question, plan.options, plan.key, plan.ceiling, finish, plan.size, plan.exclusive, ticket.tag
+            context, plan.question, plan.params, plan.key, plan.ceiling, finish, plan.size, plan.exclusive, ticket.tag
         )
         self.ticket, self.engine, self.memory = ticket, store.engine, store.memory
 
@@ -39,7 +40,7 @@ class Job(Request):
 
     def started(self, context: CompressedContext) -> None:
         ticket, plan = self.ticket, self.ticket.plan
-        ticket.context = context if plan.keep_turn or plan.options is None else None
+        ticket.context = context if plan.keep_turn or plan.params is None else None
         if plan.scored is not None:
             scored = replace(plan.scored, after=plan.named.open(ticket) if plan.named else None)
             ticket.echoed = prompt_tokens(self.engine, replace(plan, scored=scored), context)
@@ -57,7 +58,7 @@ class Job(Request):
         """Its response may be a long time in sending, and must not hold the sequence's context for that long."""
         ticket = self.ticket
         ticket.reply, ticket.held = None, Need()
-        if ticket.plan.options is not None:
+        if ticket.plan.params is not None:
             ticket.context = None
         self.memory.release(ticket)
 
@@ -74,27 +75,31 @@ class Worker:
         self._stopped = False
 
     def submit(self, tickets: Sequence[Ticket]) -> None:
-        with self.scheduler.changed:
+        with self.scheduler.queue.changed:
             for ticket in tickets:
                 ticket.submitted_ns = time.perf_counter_ns()
                 self._tickets[job := Job(ticket, self.store, self.scheduler)] = ticket
                 self.scheduler.submit([job])
 
     def cancel(self, tickets: Sequence[Ticket]) -> None:
-        with self.scheduler.changed:
+        with self.scheduler.queue.changed:
             gone = set(tickets)
             for request in [request for request, ticket in self._tickets.items() if ticket in gone]:
-                self.scheduler.cancel(request)
+                self.scheduler.queue.cancel(request)
                 del self._tickets[request]
 
     def stop(self) -> None:
-        with self.scheduler.changed:
+        with self.scheduler.queue.changed:
             self._stopped = True
             self.cancel(list(self._tickets.values()))
-            self.scheduler.changed.notify()
+            self.scheduler.queue.changed.notify()
 
     def status(self) -> dict[str, int]:
-        return {"running": self.scheduler.n_sequences, "waiting": len(self.scheduler.waiting), **self.store.status()}
+        return {
+            "running": self.scheduler.n_sequences,
+            "waiting": len(self.scheduler.queue.waiting),
+            **self.store.status(),
+        }
 
     def run(self) -> None:
         scheduler, swept = self.scheduler, time.monotonic()
@@ -102,16 +107,16 @@ class Worker:
             while scheduler.n_sequences or not self._stopped:
                 self._report(scheduler.check())
                 scheduler.advance()
-                with scheduler.changed:
-                    scheduler.changed.wait_for(
-                        lambda: self._stopped or scheduler.waiting or scheduler.n_sequences, SWEEP_SECONDS
+                with scheduler.queue.changed:
+                    scheduler.queue.changed.wait_for(
+                        lambda: self._stopped or scheduler.queue.waiting or scheduler.n_sequences, SWEEP_SECONDS
                     )
                 if time.monotonic() - swept >= SWEEP_SECONDS:
                     self.store.forget_orphans()
                     swept = time.monotonic()
 
     def _report(self, ended: Sequence[Request]) -> None:
-        with self.scheduler.changed:
+        with self.scheduler.queue.changed:
             last = {request: self._tickets.pop(request) for request in ended if not request.cancelled}
             running = {one: self._tickets[one] for one in self.scheduler.running if not one.cancelled}
         for request, ticket in (running | last).items():
@@ -170,7 +175,7 @@ def _keep_turn(ticket: Ticket, memory: Memory, scheduler: Scheduler, sequence: S
 
 
 def _sequence(plan: Plan, n_new: int) -> Need:
-    now, most = plan.demand.sequence(n_new), plan.demand.sequence(plan.options.max_new_tokens if plan.options else 0)
+    now, most = plan.demand.sequence(n_new), plan.demand.sequence(plan.params.max_new_tokens if plan.params else 0)
     return Need(now + plan.demand.compacts, later=max(0, most - now))
 
 

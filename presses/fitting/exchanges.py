@@ -8,10 +8,10 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from kvpress_like.backends import attend_part
+from kvpress_like.backends.attention import attend_part
 from kvpress_like.backends.reference.partial import HIDDEN, Part, attend_to_context, hide, join
 from kvpress_like.kv.entries import Entries
-from kvpress_like.model.attention import AttentionParams, Call, RowState
+from kvpress_like.model.attention import AttentionParams, Call, MixerState
 from kvpress_like.prefill import Prefill, Replayed
 from kvpress_like.support.transfer import sent
 
@@ -81,7 +81,7 @@ def observe(
         return runner.skip_rest(call) if i + 1 == len(runner.specs) else output.to(call.value)
 
     ids, positions = [token for row in rows for token in row], [prefill.next_position + depth for depth in depths]
-    states = [RowState(length, prefill.state) for length in lengths]
+    states = [MixerState(length, prefill.state) for length in lengths]
     runner.logits(ids, positions, [0], [(len(ids), prefill.rope_length)], attend, states)
 
 

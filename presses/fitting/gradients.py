@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvpress_like.backends.reference.partial import attend, attend_to_context, hide, merge
-from kvpress_like.model.attention import Call, RowState
+from kvpress_like.model.attention import Call, MixerState
 from kvpress_like.prefill import Prefill
 
 
@@ -33,6 +33,6 @@ def row_logits(prefill: Prefill, rows: Sequence[tuple[Sequence[int], int]]) -> S
         sinks = None if params.sinks is None else params.sinks.view(heads, group).repeat_interleave(count, 1)
         return merge([own, past], sinks)[0].unflatten(1, (group, count))
 
-    states = [RowState(len(tokens), prefill.state) for tokens, _ in rows]
+    states = [MixerState(len(tokens), prefill.state) for tokens, _ in rows]
     positions, lengths = [first + step for step in steps], [(len(ids), prefill.rope_length)]
     return runner.logits(ids, positions, wanted, lengths, attention, states).split([count for _, count in rows])

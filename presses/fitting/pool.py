@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvpress_like.backends import attend_part
+from kvpress_like.backends.attention import attend_part
 from kvpress_like.backends.reference.partial import HIDDEN
 from kvpress_like.kv.entries import Entries
 from kvpress_like.model.attention import AttentionParams

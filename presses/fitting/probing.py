@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from kvpress_like.compress.contexts import closed, empty
-from kvpress_like.engine.batch import Batch, StepInput
+from kvpress_like.engine.batch import Batch
+from kvpress_like.engine.step import StepInput
 from kvpress_like.inputs.prompts import ContextPrompt
 from kvpress_like.kv.context import CompressedContext
 from kvpress_like.kv.identity import ModelIdentity

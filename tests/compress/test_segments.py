@@ -8,7 +8,8 @@ import torch
 
 import kvpress_like as kv
 from kvpress_like.backends.reference import ReferenceBackend
-from kvpress_like.engine.batch import Batch, StepInput
+from kvpress_like.engine.batch import Batch
+from kvpress_like.engine.step import StepInput
 from kvpress_like.kv.segments import MOST_SEGMENTS
 
 from ..model.families import family_model

@@ -7,7 +7,8 @@ import torch
 
 from kvpress_like.engine.cache import SequenceCache
 from kvpress_like.engine.params import SamplingParams
-from kvpress_like.engine.scheduler import Request, Scheduler
+from kvpress_like.engine.request import Request
+from kvpress_like.engine.scheduler import Scheduler
 from kvpress_like.engine.sequence import SequenceState
 from kvpress_like.inputs.prompts import AnswerStart
 
@@ -94,7 +95,7 @@ def run(*cases):
     batch = ScriptedBatch(rows := [case.row() for case in cases])
     by_context = {id(row.context): row for row in rows}
     scheduler = Scheduler(batch, lambda context, *rest: by_context[id(context)], len(rows))
-    scheduler.submit(Request(row.context, row.prompt, row.options) for row in rows)
+    scheduler.submit(Request(row.context, row.prompt, row.params) for row in rows)
     for _ in scheduler.run():
         for row in rows:
             row.chunks.append(row.answer.release())

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from kvpress_like.engine import sampling
+from kvpress_like.engine import drawing
 from kvpress_like.engine.sampling import choose
 
 from ..tiny import QUESTIONS, TEXT, generated, prompt_ids
@@ -16,7 +16,7 @@ from .scripted import PIECES, A, Case
 def noise(request, monkeypatch):
     """Either kind of noise, on the CPU."""
     if request.param == "card":
-        monkeypatch.setattr(sampling, "_twister", sampling._hashed)
+        monkeypatch.setattr(drawing, "_twister", drawing._hashed)
 
 
 @pytest.mark.usefixtures("noise")
@@ -119,12 +119,12 @@ def test_on_a_cpu_a_seed_draws_from_pytorchs_own_generator():
 def test_the_noise_on_a_card_is_splitmix64():
     """The generator's first outputs from seed 0, of which the top 24 bits are used."""
     outputs = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
-    assert (sampling._hashed([0], torch.empty(1, 4))[0, 1:] % 2**24).tolist() == [one >> 40 for one in outputs]
+    assert (drawing._hashed([0], torch.empty(1, 4))[0, 1:] % 2**24).tolist() == [one >> 40 for one in outputs]
 
 
 def test_the_noise_on_a_card_is_uniform_and_unrelated_between_ids_and_seeds():
     """Neighbouring seeds are the hardest case. The bounds are five standard deviations."""
-    bits = sampling._hashed(range(1, 65), torch.empty(64, 4096)) % 2**24
+    bits = drawing._hashed(range(1, 65), torch.empty(64, 4096)) % 2**24
     for byte in (bits >> 16, bits % 256):
         counts = byte.flatten().bincount(minlength=256)
         assert abs(((counts - 1024) ** 2 / 1024).sum() - 255) < 5 * 510**0.5

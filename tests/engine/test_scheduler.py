@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import kvpress_like as kv
-from kvpress_like.engine import scheduler as scheduling
-from kvpress_like.engine.scheduler import Prefills, Request
+from kvpress_like.engine import tasks
+from kvpress_like.engine.request import Request
+from kvpress_like.engine.scheduler import Prefills
 from kvpress_like.support.pausing import pause
 
 from ..model.families import family_model
@@ -25,7 +26,7 @@ class Rotated(kv.ScorerPress):
 
 
 def request(pipe, text, press=None, question="Who?", n_new=3, **options):
-    decoding = pipe.engine.options({"max_new_tokens": n_new, "eos_token_id": []})
+    decoding = pipe.engine.sampling_params({"max_new_tokens": n_new, "eos_token_id": []})
     make = partial(pipe.compress, text, press, **options)
     return Request(make, pipe.engine.prompts.encode(question), decoding, text, size=len(text))
 
@@ -91,7 +92,7 @@ def test_a_shared_call_that_runs_out_of_memory_is_halved():
 @pytest.fixture
 def pausing(pipe, monkeypatch):
     """Its tasks yield at every pause, so that no test depends on a clock."""
-    monkeypatch.setattr(scheduling, "LONGEST_SLICE", 0)
+    monkeypatch.setattr(tasks, "LONGEST_SLICE", 0)
     return pipe.engine.scheduler(prefills=Prefills.ONE_A_STEP)
 
 
@@ -118,7 +119,9 @@ def test_a_task_and_the_loop_each_keep_their_own_modes(pipe, pausing):
         return context
 
     context, ours, seen = pipe.compress("Hi."), modes(), []
-    pausing.submit([answer := Request(context, [5], pipe.engine.options({"eos_token_id": [], "max_new_tokens": 12}))])
+    pausing.submit(
+        [answer := Request(context, [5], pipe.engine.sampling_params({"eos_token_id": [], "max_new_tokens": 12}))]
+    )
     kinds = {4000: torch.enable_grad, 1000: torch.inference_mode}
     pausing.submit(Request(partial(under, mode), [], None, size, size=size) for size, mode in kinds.items())
     assert {modes() for _ in pausing.run()} == {ours}
@@ -142,7 +145,7 @@ def test_an_answer_goes_on_while_short_contexts_are_read_and_pressed(pipe, pausi
     def requests():
         return [request(pipe, text, kv.KVzipPress(0.5)) for text in TEXTS[:2]]
 
-    answer = Request(pipe.compress("Hi."), [5], pipe.engine.options({"eos_token_id": [], "max_new_tokens": 8}))
+    answer = Request(pipe.compress("Hi."), [5], pipe.engine.sampling_params({"eos_token_id": [], "max_new_tokens": 8}))
     pausing.submit([answer, *(pressed := requests())])
     ended = [one for turn in pausing.run() for one in turn]
     assert ended == [answer, *pressed]

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvpress_like.engine import scheduler as scheduling
+from kvpress_like.engine import tasks
 
 from ..tiny import TEXT
 from .serving import CHAT, PATIENCE, serving, wait_for
@@ -24,7 +25,7 @@ WORK = {
 @pytest.fixture
 def gated(pipe, monkeypatch):
     """A server whose long work stops at its first pause until `go` is set. `log` has what ran in its pauses."""
-    monkeypatch.setattr(scheduling, "LONGEST_SLICE", 0)
+    monkeypatch.setattr(tasks, "LONGEST_SLICE", 0)
     with serving(pipe) as clients, ThreadPoolExecutor(3) as clients.pool:
         clients.paused, clients.go, clients.log = threading.Event(), threading.Event(), []
         scheduler, pausing = clients.server.worker.scheduler, scheduling.pausing

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from kvpress_like.engine import scheduler as scheduling
+from kvpress_like.engine import tasks
 from kvpress_like.server.keys import ApiKey, read_keys
 from kvpress_like.server.settings import Settings
 
@@ -108,18 +108,18 @@ def test_a_flood_takes_neither_the_queue_nor_the_seats_from_another_key(pipe):
 
 
 def test_long_prompts_of_two_keys_are_read_by_turns_and_neither_changes(pipe, served, monkeypatch):
-    monkeypatch.setattr(scheduling, "LONGEST_SLICE", 0)
-    resume, owners = scheduling.Scheduler._resume, []
+    monkeypatch.setattr(tasks, "LONGEST_SLICE", 0)
+    resume, owners = tasks.Tasks._resume, []
 
     def noted(self, work):
-        wait_for(lambda: owners or self.waiting)
+        wait_for(lambda: owners or alice.server.worker.scheduler.queue.waiting)
         owners.append(work.owner)
         return resume(self, work)
 
     asked = {"document": TEXT * 3, "press": "snapkv", **OPTIONS}
     expected = served.ask(CHAT, **asked)
     with team(pipe) as (alice, bob), monkeypatch.context() as patch:
-        patch.setattr(scheduling.Scheduler, "_resume", noted)
+        patch.setattr(tasks.Tasks, "_resume", noted)
         futures = [alice.pool.submit(alice.ask, CHAT, **asked)]
         wait_for(lambda: alice.health()["running"])
         futures.append(alice.pool.submit(bob.ask, CHAT, **asked))

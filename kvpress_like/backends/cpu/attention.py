@@ -26,22 +26,22 @@ class CpuAttention:
     def __init__(self, kernels: Kernels, sources: Sources, spans: Sequence[Span]) -> None:
         self.kernels, self.sources, self.spans = kernels, sources, spans
         if not all(0 <= span.start <= span.pool.capacity - len(span.tokens) and span.position >= 0 for span in spans):
-            raise ValueError("a row's tokens lie outside its tail, or before the first position")
+            raise ValueError("a sequence's tokens lie outside its tail, or before the first position")
         pools = {pool: sources.pool(pool).table.data_ptr() for pool in {span.pool for span in spans}}
         blocks, tokens, longest = [], list[tuple[int, ...]](), 0
         self.tables: list[np.ndarray] = []
         for _, group in groupby(spans, lambda span: id(span.segments)):
-            rows, first = list(group), len(tokens)
-            segments = list(map(sources.segment, rows[0].segments))
+            together, first = list(group), len(tokens)
+            segments = list(map(sources.segment, together[0].segments))
             self.tables.append(tables := np.array([one.table.data_ptr() for one in segments], np.int64))
             tokens += (
                 (pools[s.pool], s.slot, s.pool.capacity, s.start + i, s.position + i)
-                for s in rows
+                for s in together
                 for i in range(len(s.tokens))
             )
             starts = range(first, len(tokens), BLOCK_TOKENS)
             blocks += [(tables.ctypes.data, len(tables), at, min(BLOCK_TOKENS, len(tokens) - at)) for at in starts]
-            longest = max(longest, sum(one.entries for one in segments) + sum(row.start for row in rows[1:]))
+            longest = max(longest, sum(one.entries for one in segments) + sum(span.start for span in together[1:]))
         self.blocks, self.tokens = np.array(blocks, BLOCK), np.array(tokens, TOKEN)
         specs, threads = sources.specs, torch.get_num_threads()
         heads = min(spec.n_heads for spec in specs)

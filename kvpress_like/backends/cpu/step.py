@@ -48,7 +48,7 @@ class CpuBackend(Backend):
             self.fallbacks[WIDE] = why
         if (why := llama.unsupported_reason(runner) or self.fallbacks.get(WIDE)) is None:
             self.whole = llama.LlamaStep(runner, kernels)
-            found, expected = self._trial(self.whole), self._trial(self._through_modules)
+            found, expected = self._check_logits(self.whole), self._check_logits(self._through_modules)
             if relative_errors(found, expected).max() > TOLERANCE[kernels.dtype.itemsize]:
                 why = "its logits differ from the model's"
         if why:
@@ -86,11 +86,11 @@ class CpuBackend(Backend):
             return f"{foreign}, which may count on the model's dtype"
         runner.retune(tune, widen)
         with attempt(*MODEL_ERRORS) as outcome:
-            self._trial(self._through_modules)
+            self._check_logits(self._through_modules)
         return outcome.failure
 
     @torch.inference_mode()
-    def _trial(self, forward: Any) -> Tensor:
+    def _check_logits(self, forward: Any) -> Tensor:
         tails, vocabulary = Tails(self.runner.specs), self.runner.config.vocab_size
         tails.reserve({0: 3})
         span = Span([self.runner.empty()], *tails.places[0], 0, [vocabulary // n for n in (2, 3, 5)], 7, 3)

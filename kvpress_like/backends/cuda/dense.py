@@ -26,7 +26,7 @@ def _efficient(q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | Non
 
 
 def find(queries: Tensor, values: Tensor, params: AttentionParams, masked: bool) -> Kernel | None:
-    """A kernel that takes such arguments and has passed its trial, if there is one."""
+    """A kernel that takes such arguments and has passed its first-use check, if there is one."""
     sizes = queries.shape[-1], values.shape[-1]
     if not queries.is_cuda or params.softcap is not None or queries.element_size() > 4 or any(n % 8 for n in sizes):
         return None
@@ -50,7 +50,7 @@ def _first_that_works(
                 if not (error := float((ours - theirs).norm() / theirs.norm())) <= TOLERANCE:
                     raise ArithmeticError(f"its result is off by {error:.2g}")
             return kernel
-        warnings.warn(f"PyTorch's {name} failed its trial and is not used: {outcome.failure}", stacklevel=2)
+        warnings.warn(f"PyTorch's {name} failed its first-use check and is not used: {outcome.failure}", stacklevel=2)
     return None
 
 

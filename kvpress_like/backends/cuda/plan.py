@@ -1,6 +1,6 @@
 """One model call as one int64 tensor: its tokens, and how its attention is shared out among the kernel's programs.
 
-A source is a segment of a context, or one row's tail. A tile is a source and a run of tokens that attend to it.
+A source is a segment of a context, or one sequence's tail. A tile is a source and a run of tokens that attend to it.
 """
 
 from array import array
@@ -133,19 +133,19 @@ class Planner:
             return first
 
         for _, group in groupby(spans, lambda span: id(span.segments)):
-            rows, begin = list(group), done
-            if len(rows[0].segments) > shape.segments:
+            together, begin = list(group), done
+            if len(together[0].segments) > shape.segments:
                 raise ValueError("a context has more segments than the call's buffers have room for")
-            sources = map(self.sources.segment, rows[0].segments)
+            sources = map(self.sources.segment, together[0].segments)
             costs = [(source.table.data_ptr(), source.entries + overhead) for source in sources]
-            shared = add_runs(costs, sum(len(row.tokens) for row in rows))
-            for row in rows:
-                cost = row.start and row.start * self.heads + overhead
-                own = add_runs([(pools[row.pool], cost)], len(row.tokens), row.start, row.slot, row.pool.capacity)
-                for i in range(len(row.tokens)):
+            shared = add_runs(costs, sum(len(span.tokens) for span in together))
+            for span in together:
+                cost = span.start and span.start * self.heads + overhead
+                own = add_runs([(pools[span.pool], cost)], len(span.tokens), span.start, span.slot, span.pool.capacity)
+                for i in range(len(span.tokens)):
                     context = shared + (done - begin + i) // step * len(costs)
-                    tokens += Token(context, own + i // step, row.start + i, row.position + i, len(costs))
-                done += len(row.tokens)
+                    tokens += Token(context, own + i // step, span.start + i, span.position + i, len(costs))
+                done += len(span.tokens)
 
         # Rounding down keeps the programs to one wave, of which a few stragglers would double the time.
         share = max(LEAST_SHARE, -(-sum(run[3] for run in runs) // shape.programs))

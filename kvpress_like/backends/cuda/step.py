@@ -74,7 +74,7 @@ class CudaBackend(Backend):
         if why := "the model is spread over several devices" if self.spread else foreign_code(runner.model):
             self._give_up(why, COMPILED, GRAPHS)
         elif runner.mixers:
-            self._give_up("its recurrent layers gather the rows' states in each call", COMPILED, GRAPHS)
+            self._give_up("its recurrent layers gather the sequences' states in each call", COMPILED, GRAPHS)
         elif runner.rope_lengths:
             self._give_up("its RoPE frequencies follow the length of the sequence", GRAPHS)
         self.graphed = runner

@@ -44,7 +44,7 @@ def _built_in(
 
 
 def find(queries: Tensor, entries: Entries, params: AttentionParams) -> Flash | None:
-    """A FlashAttention that takes these arguments and has passed its trial, if there is one."""
+    """A FlashAttention that takes these arguments and has passed its first-use check, if there is one."""
     if not queries.is_cuda or queries.requires_grad or entries.bias is not None or params.sinks is not None:
         return None
     if params.window is not None and PLACE in entries.marks:  # its window counts entries, and not positions
@@ -57,7 +57,7 @@ def find(queries: Tensor, entries: Entries, params: AttentionParams) -> Flash | 
 
 def _choose(queries: Tensor, params: AttentionParams) -> Flash | None:
     _, group, count, size = queries.shape
-    # One query takes another route through FlashAttention, so it has its own trial.
+    # One query takes another route through FlashAttention, so it has its own first-use check.
     shape, features = (2, group, 1 if count == 1 else 5, size), (params.window is not None, params.softcap is not None)
     return _first_that_works(queries.device, queries.dtype, shape, *features)
 
@@ -84,7 +84,7 @@ def _first_that_works(
         with attempt(ImportError, AttributeError, TypeError, RuntimeError, ArithmeticError) as outcome:
             _try(flash, device, dtype, shape, params)
             return flash
-        warnings.warn(f"{name} failed its trial and is not used: {outcome.failure}", stacklevel=2)
+        warnings.warn(f"{name} failed its first-use check and is not used: {outcome.failure}", stacklevel=2)
     return None
 
 

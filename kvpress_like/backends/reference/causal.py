@@ -1,4 +1,4 @@
-"""Many queries of one row against ragged heads: a prefill chunk, a replay, or a step under a decode-time press."""
+"""Many queries of one sequence against ragged heads: a prefill chunk, a replay, or a step under a decode-time press."""
 
 from collections.abc import Callable
 

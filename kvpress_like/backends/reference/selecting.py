@@ -18,7 +18,7 @@ from .partial import Part, attend_to_context, hide, join
 
 
 class Selection:
-    """One row's use of a selector on its context. The context's segments are joined, so that each head is whole."""
+    """One sequence's use of a selector on its context, whose segments are joined, so that each head is whole."""
 
     def __init__(self, selector: Selector, context: CompressedContext) -> None:
         self.context = context

@@ -12,7 +12,7 @@ from ..tails import Span, TailPool
 from .partial import Part, attend, attend_to_context, hide, join, merge, together
 from .selecting import Selected
 
-PADDING_LIMIT = 4  # rows attend to their tails together unless padding the queries costs more than this factor
+PADDING_LIMIT = 4  # sequences attend to their tails together unless padding the queries costs more than this factor
 
 
 class ReferenceAttention:
@@ -35,7 +35,7 @@ class ReferenceAttention:
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams) -> Tensor:
         heads, group, count, _ = queries.shape
-        queries = queries.transpose(1, 2).contiguous()  # [H, T, G, d], so that a row's queries are one block
+        queries = queries.transpose(1, 2).contiguous()  # [H, T, G, d], so that a sequence's queries are one block
         own = [tails.attend(layer, queries, keys, values, params) for tails in self.tails]
         output, total = own[0]
         if len(own) > 1:
@@ -58,7 +58,7 @@ class ReferenceAttention:
         group: int,
         params: AttentionParams,
     ) -> Part:
-        """All the rows of one context in one pass over its entries."""
+        """All the sequences of one context in one pass over its entries."""
         queries = flat[:, :, first * group : end * group]
 
         def depths() -> Tensor:
@@ -73,7 +73,7 @@ class ReferenceAttention:
 
 
 class _Tails:
-    """Rows of one pool that attend to their own tails in one call, their queries padded to the longest feed."""
+    """Sequences of one pool that attend to their own tails in one call, their queries padded to the longest feed."""
 
     def __init__(self, spans: Sequence[Span], starts: dict[Span, int]) -> None:
         self.pool: TailPool = spans[0].pool
@@ -93,7 +93,7 @@ class _Tails:
         self.lone = slice(starts[spans[0]], starts[spans[0]] + len(cells)) if len(spans) == 1 else None
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams) -> Part:
-        """Queries [H, T, G, d] of the whole step give [H, t, G, dv] and [H, t, G] for these rows' t tokens."""
+        """Queries [H, T, G, d] of the whole step give [H, t, G, dv] and [H, t, G] for these sequences' t tokens."""
         group = queries.shape[2]
         own_keys, own_values = (
             store[layer][self.slots, :, : self.length] for store in (self.pool.keys, self.pool.values)

@@ -13,7 +13,8 @@ from transformers.cache_utils import DynamicLayer
 
 from ...backends.base import Backend
 from ...compress.method import Method
-from ...engine.batch import Batch, Calls, StepInput, batch_class
+from ...engine.batch import Batch, batch_class
+from ...engine.step import Calls, StepInput
 from ...internals.pytorch import write_count
 from ...kv.context import CompressedContext
 from ...kv.needs import Needs
@@ -108,7 +109,7 @@ class CacheBatch(Batch):
             assert isinstance(one.context, CacheContext)
             if one.sequence not in self.sequences:
                 self.sequences[one.sequence] = one.context.open_sequence(self.runner, one.seed, self.sequences.values())
-            yield [one] * one.n_logits, self.sequences[one.sequence].step(one, self._rope_length(one))
+            yield [one] * one.n_logits, self.sequences[one.sequence].step(one, one.rope_length(self.runner))
 
     def nbytes(self, sequence: Hashable, context: CompressedContext, n_tail: int) -> int:
         return self.sequences[sequence].nbytes

@@ -19,7 +19,7 @@ from transformers.cache_utils import (
     StaticLayer,
 )
 
-from ... import backends
+from ...backends import attention
 from ...internals.transformers import dequantized, empty_layer, is_quantized
 from ...kv.entries import Entries
 from ...model.attention import AttentionParams, Call
@@ -309,7 +309,7 @@ def attend_rows(queries: Tensor, rows: Sequence[Entries], real: Tensor, params: 
         if own.any():
             grouped = queries[b][:, own].unflatten(0, (len(entries.lengths), -1))
             with own_settings(queries.device):
-                result = backends.attend(grouped.to(entries.keys.dtype), entries, params)
+                result = attention.attend(grouped.to(entries.keys.dtype), entries, params)
             output[b, own] = result.flatten(0, 1).transpose(0, 1).to(output.dtype)
     return output
 

@@ -205,5 +205,5 @@ def _describe(runner: Runner, cache: Any, n_tokens: int) -> tuple[dict[int, Entr
         full_lengths.append(length)
         if spec is not None and (kept is not None or is_quantized(layer)):
             held = {name: value for name, value in vars(layer).items() if not name.endswith("_states")}
-            full_bytes += length * spec.n_heads * (spec.key_size + spec.value_size) * spec.dtype.itemsize - nbytes(held)
+            full_bytes += length * spec.token_bytes - nbytes(held)
     return layers, full_lengths, full_bytes

@@ -49,7 +49,7 @@ def pressing(press: Method, model: Any, tokenizer: Any = None) -> Iterator[None]
 
 @per_architecture
 def _examined(model: Any, device: torch.device) -> ModelInfo:
-    """A loop enters a block for each sample, and must not pay for a trial each time."""
+    """A loop enters a block for each sample, and must not pay for a parity check each time."""
     info = examine(model, device)
     info.check_pressable(model)
     return info

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ... import backends
+from ...backends import attention
 from ...backends.reference.partial import attend, hide, merge
 from ...kv.context import CompressedContext
 from ...kv.entries import PLACE, Entries
@@ -85,7 +85,7 @@ def _attend(
     """To each other, and to the earlier entries of other tokens. A head at a time, which bounds the mask."""
     heads, group = queries.shape[:2]
     keys, values = (one[:, None].expand(-1, group, -1, -1) for one in (keys, values))
-    output, total = backends.attend_part(queries, keys, values, params, causal=True)
+    output, total = attention.attend_part(queries, keys, values, params, causal=True)
     outputs, positions = [], past.original_positions()
     for head, (first, end) in enumerate(pairwise(past.offsets)):
         parts = [(output[head : head + 1], total[head : head + 1])]

@@ -1,8 +1,8 @@
 """The mixers of a hybrid model: its linear attention, Mamba and convolution modules, which carry a state.
 
-The engine lays the tokens of all rows end to end, and a mixer would carry its state from each row into the next. So in
-a shadow, a mixer's input is taken apart. The model's own module then runs on each batch of equally long rows, with a
-`Cache` made of those rows' states.
+The engine lays the tokens of all sequences end to end, and a mixer would carry its state from each into the next. So in
+a shadow, a mixer's input is taken apart. The model's own module then runs on each batch of equally long sequences, with
+a `Cache` made of their states.
 """
 
 import inspect
@@ -21,17 +21,17 @@ from transformers.cache_utils import LinearAttentionLayer
 from ...internals.pytorch import tree_leaves, tree_map
 from ...kv.entries import owned
 from ...kv.state import State, map_state
-from ..attention import RowState, current_pass
+from ..attention import MixerState, current_pass
 from ..cache import cache_keyword
 from ..shadow import shadow_of
 from .probe import LayerSpec
 
 Run = Callable[[dict[str, Any], dict[str, Tensor]], tuple[Any, dict[str, Tensor]]]
-"""A mixer. It takes its arguments and the state of a batch of rows, and gives its output and the state after it."""
+"""A mixer. It takes its arguments and the state of a batch, and gives its output and the state after it."""
 
 
 class StatePart(NamedTuple):
-    """One tensor of a row's state, as the model's own cache would hold it."""
+    """One tensor of a sequence's state, as the model's own cache would hold it."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -50,7 +50,7 @@ class MixerSpec:
 
     @property
     def nbytes(self) -> int:
-        """Of one row's state."""
+        """Of one sequence's state."""
         return sum(part.shape.numel() * part.dtype.itemsize for part in self.parts.values())
 
 
@@ -80,24 +80,24 @@ def _spec(name: str, mixer: Any, hidden: Any) -> MixerSpec:
     return MixerSpec(mixer.layer_idx, name, parts, stepwise)
 
 
-def follow_rows(shadow: nn.Module, mixers: Sequence[MixerSpec]) -> None:
-    """Make the shadow's mixers give each row of a pass its own state."""
+def follow_sequences(shadow: nn.Module, mixers: Sequence[MixerSpec]) -> None:
+    """Make the shadow's mixers give each sequence of a pass its own state."""
     for spec in mixers:
         module = shadow.get_submodule(spec.name)
-        vars(module)["forward"] = partial(_by_rows, spec, _with_state(module), _parameters(module))
+        vars(module)["forward"] = partial(_by_sequences, spec, _with_state(module), _parameters(module))
 
 
 def _parameters(module: nn.Module) -> list[str]:
     return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
-def _by_rows(spec: MixerSpec, run: Run, parameters: Sequence[str], /, *args: Any, **kwargs: Any) -> Any:
-    inputs, rows = dict(zip(parameters, args, strict=False)) | kwargs, current_pass().states
+def _by_sequences(spec: MixerSpec, run: Run, parameters: Sequence[str], /, *args: Any, **kwargs: Any) -> Any:
+    inputs, sequences = dict(zip(parameters, args, strict=False)) | kwargs, current_pass().states
     [hidden] = inputs["hidden_states"]
-    if sum(row.length for row in rows) != len(hidden):
-        raise ValueError(f"{spec.name} carries a state, and the call does not say which rows its tokens belong to")
-    states, outputs, places = [row.before.get(spec.index, {}) for row in rows], list[Any](), []
-    for length, pieces in _batches(spec, rows):
+    if sum(sequence.length for sequence in sequences) != len(hidden):
+        raise ValueError(f"{spec.name} carries a state, and the call does not say which sequences its tokens belong to")
+    states, outputs, places = [sequence.before.get(spec.index, {}) for sequence in sequences], list[Any](), []
+    for length, pieces in _batches(spec, sequences):
         inputs["hidden_states"] = torch.stack([hidden[first : first + length] for _, first in pieces])
         # Stacking copies, so the module may write to the state in place.
         stacked = {name: torch.stack([states[n][name] for n, _ in pieces]) for name in states[pieces[0][0]]}
@@ -108,9 +108,9 @@ def _by_rows(spec: MixerSpec, run: Run, parameters: Sequence[str], /, *args: Any
             states[n] = {name: one[b] for name, one in new.items()}
             places.append((first, len(outputs), b))
         outputs.append(output)
-    for row, state in zip(rows, states, strict=True):
-        if row.after is not None:
-            row.after[spec.index] = state
+    for sequence, state in zip(sequences, states, strict=True):
+        if sequence.after is not None:
+            sequence.after[spec.index] = state
     return tree_map(lambda *parts: torch.cat([parts[call][b] for _, call, b in sorted(places)])[None], *outputs)
 
 
@@ -123,15 +123,15 @@ def _saving_copies(state: Tensor | None) -> Any:
     return torch.autograd.graph.saved_tensors_hooks(saved, lambda tensor: tensor)
 
 
-def _batches(spec: MixerSpec, rows: Sequence[RowState]) -> list[tuple[int, list[tuple[int, int]]]]:
-    """The module's calls, in order: each one's length, and for each of its pieces the row and the first token."""
+def _batches(spec: MixerSpec, sequences: Sequence[MixerState]) -> list[tuple[int, list[tuple[int, int]]]]:
+    """The module's calls, in order: each one's length, and for each of its pieces the sequence and the first token."""
     batches, first = defaultdict(list), 0
-    for number, row in enumerate(rows):
-        started = bool(row.before.get(spec.index))
-        length = 1 if started and spec.stepwise else row.length
-        for offset in range(0, row.length, length):
+    for number, sequence in enumerate(sequences):
+        started = bool(sequence.before.get(spec.index))
+        length = 1 if started and spec.stepwise else sequence.length
+        for offset in range(0, sequence.length, length):
             batches[offset, length, started].append((number, first + offset))
-        first += row.length
+        first += sequence.length
     return [(length, pieces) for (_, length, _), pieces in sorted(batches.items())]
 
 

@@ -54,6 +54,11 @@ class LayerSpec:
         """The channels of a query beyond `key_size` multiply the values."""
         return self.key_size + self.holds_latents * self.value_size
 
+    @property
+    def token_bytes(self) -> int:
+        """Of one token's keys and values."""
+        return self.n_heads * (self.key_size + self.value_size) * self.dtype.itemsize
+
     def as_latents(self) -> "LayerSpec":
         """The layer as it is stored: one head, with the RoPE keys for keys and the latents for values."""
         assert self.latent is not None

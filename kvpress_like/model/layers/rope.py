@@ -96,7 +96,7 @@ def find_layout(model: nn.Module, at_zero: Tensor, moved: Tensor, shift: int) ->
 class RopeLengths:
     """Longrope and dynamic RoPE choose their frequencies by the largest position in a call.
 
-    A row must not feel its batch mates, nor a chunk the way the text was cut, so we choose them ourselves. A *RoPE
+    A sequence must not feel its batch mates, nor a chunk the way the text was cut, so we choose them ourselves. A *RoPE
     length* is the shortest length that has the wanted frequencies, or 0 for the model's base frequencies.
     """
 

@@ -30,7 +30,7 @@ class _Lengths:
 
 
 def follow_positions(shadow: Any, specs: Sequence[LayerSpec]) -> None:
-    """Make such a shadow scale each query by its `position_ids`, whichever row it belongs to."""
+    """Make such a shadow scale each query by its `position_ids`, whichever sequence it belongs to."""
     for spec in specs if reads_cache_length(shadow.config.get_text_config()) else ():
         layer = shadow.get_submodule(spec.name.rpartition(".")[0])
         layer.register_forward_pre_hook(partial(_give_lengths, cache_keyword(layer), spec.device), with_kwargs=True)

@@ -62,7 +62,7 @@ class CallImages:
 
     @classmethod
     def of(cls, ids: Sequence[int], tower: VisionTower, in_order: bool) -> CallImages:
-        """`in_order` if the tokens are one text, and not rows whose positions the caller has chosen."""
+        """`in_order` if the tokens are one text, and not sequences whose positions the caller has chosen."""
         runs, steps, at = [], torch.ones(len(ids) + 1, dtype=torch.long), 0
         for image, tokens in groupby(ids, lambda token: token.image if isinstance(token, ImageToken) else None):
             run: list[Any] = list(tokens)

@@ -88,7 +88,4 @@ class Footprint:
 
     def _entries(self, n_tokens: int) -> int:
         specs = (self.runner.specs[i] for i in self.runner.holding)
-        return self.runner.state_bytes + sum(
-            min(n_tokens, s.window or n_tokens) * s.n_heads * (s.key_size + s.value_size) * s.dtype.itemsize
-            for s in specs
-        )
+        return self.runner.state_bytes + sum(min(n_tokens, s.window or n_tokens) * s.token_bytes for s in specs)

@@ -113,10 +113,10 @@ class RequestPlanner:
         for prompt in request.prompts(self.engine.prompts.template.exists):
             turn = self._turn(conversation, request, prompt, named)
             reuse = self._reuse(request, conversation, turn, choice, recall, named, base)
-            options = self._options(request, request.decoding() | {"grammar": grammar, "recall": recall}, reuse, base)
-            plan = self._echoing(self._plan(request, reuse, form, options, base), request, prompt, reuse)
-            seeds = [None if options.seed is None else options.seed + i for i in range(request.n_answers)]
-            plans += [replace(plan, options=replace(options, seed=seed)) for seed in seeds]
+            params = self._options(request, request.decoding() | {"grammar": grammar, "recall": recall}, reuse, base)
+            plan = self._echoing(self._plan(request, reuse, form, params, base), request, prompt, reuse)
+            seeds = [None if params.seed is None else params.seed + i for i in range(request.n_answers)]
+            plans += [replace(plan, params=replace(params, seed=seed)) for seed in seeds]
         return plans
 
     def creation(self, request: NewContext) -> Plan:
@@ -179,26 +179,26 @@ class RequestPlanner:
         request: Generation,
         reuse: Reuse,
         form: ReplyForm,
-        options: SamplingParams,
+        params: SamplingParams,
         base: CompressedContext | None,
     ) -> Plan:
         turn, config, footprint = reuse.turn, reuse.conversation.config, reuse.footprint
         n_context, question, ceiling = turn.n_context, turn.question, reuse.conversation.ceiling
-        n_more, compacts = len(question) + options.max_new_tokens, bool(config.needs & Needs.STEPS)
+        n_more, compacts = len(question) + params.max_new_tokens, bool(config.needs & Needs.STEPS)
         if ceiling is not None:
             ceiling.sizes.check(n_context, answering=True, n_more=n_more)
             if not ceiling.sizes.holds(n_context, n_more):
                 check_compactions(ceiling.compressor, n_context + n_more)
                 compacts = True
-        sequence = partial(footprint.sequence, len(question), 1 + options.prompt_lookup_num_tokens)
+        sequence = partial(footprint.sequence, len(question), 1 + params.prompt_lookup_num_tokens)
         exclusive = not self.engine.can_share(config, self.reading)
         compacting = footprint.compacting(n_context, n_more) if compacts or exclusive else 0
-        n_recalled = _most_recalled(reuse.conversation, n_context, options, base)
+        n_recalled = _most_recalled(reuse.conversation, n_context, params, base)
         demand = Demand(
             reuse.need, sequence, compacting + footprint.recalling(n_context, n_recalled), turn=footprint.turn
         )
         size = len(turn.ids) - reuse.n_stored() + n_recalled
-        answer = question, options, form, ceiling
+        answer = question, params, form, ceiling
         plan = Plan(reuse.make, demand, reuse.key, n_context, size, exclusive, *answer, named=reuse.named)
         goes_on = turn.asked and reuse.grows and request.n_answers == 1
         return replace(plan, keep_turn=reuse.keep_turn) if goes_on else plan
@@ -231,13 +231,16 @@ class RequestPlanner:
         if request.min_tokens > budget:
             limit = f"{request.spelled('max_tokens')} ({budget})"
             raise refused(request.spelled("min_tokens"), f"({request.min_tokens}) is above {limit}")
-        options, lookup = self.engine.options({**decoding, "max_new_tokens": budget}), request.prompt_lookup_num_tokens
+        params, lookup = (
+            self.engine.sampling_params({**decoding, "max_new_tokens": budget}),
+            request.prompt_lookup_num_tokens,
+        )
         drafts = self.engine.can_draft(reuse.conversation.config, self.reading, base)
         if lookup is None:
             lookup = self.settings.prompt_lookup_num_tokens if drafts else 0
         elif lookup and not drafts:
             raise refused("prompt_lookup_num_tokens", "cannot be used with this press or model")
-        return replace(options, prompt_lookup_num_tokens=lookup)
+        return replace(params, prompt_lookup_num_tokens=lookup)
 
     def _budget(self, request: Generation, reuse: Reuse, base: CompressedContext | None) -> int:
         config, n_context, n_question = reuse.conversation.config, reuse.turn.n_context, len(reuse.turn.question)
@@ -268,12 +271,12 @@ class RequestPlanner:
 
 
 def _most_recalled(
-    conversation: Conversation, n_context: int, options: SamplingParams, base: CompressedContext | None
+    conversation: Conversation, n_context: int, params: SamplingParams, base: CompressedContext | None
 ) -> int:
     config = conversation.config
     if conversation.keeps_all(n_context) and (base is None or base.kept >= 1):
         return 0
-    usual = RECALL_TOKENS * ("press" in config.chosen) if options.recall is None else options.recall
+    usual = RECALL_TOKENS * ("press" in config.chosen) if params.recall is None else params.recall
     return min(n_context, config.reserved if config.max_cache_bytes else usual)
 
 

@@ -56,7 +56,7 @@ class Plan:
     """See `Request`, as for `exclusive`."""
     exclusive: bool
     question: Sequence[int] = ()
-    options: SamplingParams | None = None
+    params: SamplingParams | None = None
     """None asks for the context alone."""
     form: ReplyForm = field(default_factory=ReplyForm)
     ceiling: SequenceCeiling | None = None

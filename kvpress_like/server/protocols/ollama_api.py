@@ -48,7 +48,7 @@ def loaded_card(card: dict[str, Any], engine: Engine, positions: int) -> dict[st
 
 def shown(card: dict[str, Any], engine: Engine, positions: int) -> dict[str, Any]:
     settings, family, prompts = engine.runner.config, card["details"]["family"], engine.prompts
-    able = {"completion": True, "tools": prompts.template.takes_tools, "thinking": prompts.thinks}
+    able = {"completion": True, "tools": prompts.template.exists, "thinking": prompts.thinks}
     able["vision"] = not isinstance(engine.processor, str)
     return {
         "modified_at": card["modified_at"],

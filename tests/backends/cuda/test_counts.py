@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import kvpress_like as kv
+from kvpress_like.engine.request import Request
 from kvpress_like.engine.sampling import choose
-from kvpress_like.engine.scheduler import Request
 
 from ...engine.scripted import END, PIECES, A, B, Case
 from ...tiny import TEXT, tiny_model
@@ -26,7 +26,7 @@ def one_step(layout, n_rows, n_layers=2, hooked=False):
     with pretend_cards("skipped") as cards:
         pipe = pipeline_on(layout, model)
         contexts = [pipe.compress(text, kv.AdaKVPress(kv.KnormPress(0.5))) for text in (TEXT[:20], TEXT[20:50])]
-        scheduler, options = pipe.engine.scheduler(), pipe.engine.options({"eos_token_id": []})
+        scheduler, options = pipe.engine.scheduler(), pipe.engine.sampling_params({"eos_token_id": []})
         scheduler.submit(Request(contexts[row % 2], [50, 60], options) for row in range(n_rows))
         steps = scheduler.run()
         for _ in range(3):  # the admission, the questions, and the first single tokens

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from kvpress_like import backends
+from kvpress_like.backends import attention
 from kvpress_like.backends.cuda import dense
 from kvpress_like.backends.reference import partial
 from kvpress_like.backends.reference.causal import attend_causally
@@ -53,7 +53,7 @@ def test_the_gradient_in_two_parts_is_that_of_one_softmax(device, machine, dtype
     with machine():
         own = [part.detach().to(device, dtype).requires_grad_() for part in own]
         params = AttentionParams(0.25, sinks=sinks.to(device) if pressed else None)
-        output = backends.attend_with_gradient(*own, past.to(torch.device(device), dtype), params)
+        output = attention.attend_with_gradient(*own, past.to(torch.device(device), dtype), params)
         assert_near([output, *torch.autograd.grad(output.float().square().sum(), own)], expected, dtype)
 
 
@@ -68,10 +68,10 @@ def test_a_part_on_a_card_is_fused_and_right(device, machine, dtype, masked):
         q, k, v = (part.to(device, dtype) for part in (q, k, v))
         kernel = dense.find(q, v, params, masked)
         assert kernel is (dense.dense_flash_on_cuda if dtype == torch.bfloat16 else dense._efficient)
-        assert_near(backends.attend_part(q, k, v, params, mask.to(device) if masked else None), expected, dtype)
+        assert_near(attention.attend_part(q, k, v, params, mask.to(device) if masked else None), expected, dtype)
 
 
 def test_a_kernel_that_fails_its_trial_is_not_used(monkeypatch):
     monkeypatch.setattr(dense, "efficient_on_cuda", lambda q, *_: (torch.zeros_like(q), q[..., 0]))
-    with pytest.warns(UserWarning, match="memory-efficient attention failed its trial"):
+    with pytest.warns(UserWarning, match="memory-efficient attention failed its first-use check"):
         assert dense._first_that_works(torch.device("cpu"), torch.float32, (16, 16), False, False) is None

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from kvpress_like import backends
+from kvpress_like.backends import attention
 from kvpress_like.backends.cuda import varlen
 from kvpress_like.backends.reference.causal import attend_causally
 from kvpress_like.kv.entries import Entries
@@ -89,17 +89,17 @@ def test_pytorchs_own_serves_without_the_package(built_in, monkeypatch, params):
 
 def test_a_package_that_ignores_the_window_is_dropped_with_a_warning(package, built_in):
     package.flash_attn_varlen_func = lambda *args, window_size, **kwargs: stand_in(*args, **kwargs)
-    with pytest.warns(UserWarning, match="flash-attn package failed its trial.*off by"):
+    with pytest.warns(UserWarning, match="flash-attn package failed its first-use check.*off by"):
         assert_like_plain(FORMS[1], 9)
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("error:.*failed its trial")
+@pytest.mark.filterwarnings("error:.*failed its first-use check")
 @pytest.mark.parametrize("count", [1, 200])
 @pytest.mark.parametrize("params", [AttentionParams(0.1), AttentionParams(0.1, window=100)])
 def test_flash_attention_matches_the_plain_path(params, count):
     queries, entries = inputs(count, (4000, 200, 1234), 128)
     on_card = queries.to("cuda", torch.bfloat16), entries.to(torch.device("cuda"), torch.bfloat16), params
     assert varlen.find(*on_card)
-    found, expected = backends.attend(*on_card).float().cpu(), attend_causally(queries, entries, params)
+    found, expected = attention.attend(*on_card).float().cpu(), attend_causally(queries, entries, params)
     assert (found - expected).norm() < 0.02 * expected.norm()
