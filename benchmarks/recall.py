@@ -78,7 +78,7 @@ def articles(file: Path, first: Annotated[list[int], typer.Option()], factor: li
         for times, context in smaller(pipe, text, whole, factor or [100, 25, 10]).items():
             for recall in (0, None):
                 options = [engine.sampling_params({"recall": recall})] * len(pairs)
-                q = torch.cat(engine.logprobs([(context, *pair) for pair in pairs], options=options))
+                q = torch.cat(engine.logprobs([(context, *pair) for pair in pairs], params=options))
                 kl, count = (
                     (p.exp() * (p - q)).sum(-1).mean(),
                     copied(pipe, context, "access code", codes, recall=recall),

@@ -45,7 +45,7 @@ def _bytes(context: CompressedContext) -> Counter[str]:
             parts["Scales, means and exact first entries"] += side.nbytes - data.nbytes
         for name, part in (("Positions", entries.positions), ("Biases", entries.bias)):
             parts[name] += 0 if part is None else part.nbytes
-        parts["The tokens's tensors"] += getattr(entries, "code_bytes", 0)
+        parts["The codec's tensors"] += getattr(entries, "code_bytes", 0)
         parts["The press's marks"] += sum(mark.nbytes for mark in entries.marks.values())
     return parts + Counter({"Recurrent state": state_bytes(context.state)})
 

@@ -12,7 +12,7 @@ def sent(values: Any, device: torch.device) -> Tensor:
 
     Only CUDA has read the source by the time it returns: MPS and XPU would read it after it is freed.
     """
-    return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
+    return torch.as_tensor(values, device="cpu").to(device, non_blocking=device.type == "cuda")
 
 
 def beside(tensor: Tensor, values: Any) -> Tensor:

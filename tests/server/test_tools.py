@@ -61,7 +61,7 @@ def saying(clients, *texts):
             return 1.0 * (torch.arange(scores.shape[1]) == ids[seen.shape[1] - len(prompts[-1])])[None]
 
         n_before, plans = len(prompts), type(planner).plans(planner, request)
-        return [replace(plan, options=replace(plan.params, logits_processor=(say,))) for plan in plans]
+        return [replace(plan, params=replace(plan.params, logits_processor=(say,))) for plan in plans]
 
     planner.plans = scripted
     try:
