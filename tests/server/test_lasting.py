@@ -1,8 +1,11 @@
 """Contexts on disk, and contexts with names."""
 
+import threading
+
 import pytest
 
 import kvpress_like as kv
+from kvpress_like.server.storage.store import Key
 
 from ..tiny import TEXT, tiny_model, tiny_pipeline
 from .serving import CHAT, COMPLETION, OLLAMA_GENERATE, QUESTION, Talk, chat, serving, wait_for
@@ -37,6 +40,19 @@ def test_another_server_goes_on_with_a_conversation(pipe, tmp_path):
         assert following.cached == following.compression["context_tokens"] > last.cached
         settle(second)
         assert second.health()["disk_bytes"] == disk_bytes(tmp_path)
+
+
+@pytest.mark.parametrize(("cache_bytes", "written"), [(2**30, 12), (0, 8)])
+def test_a_burst_waits_for_a_slow_disk_where_memory_allows(pipe, tmp_path, cache_bytes, written):
+    with serving(pipe, context_dir=tmp_path, cache_bytes=cache_bytes) as clients:
+        store, stalled = clients.server.store, threading.Event()
+        store._disk.submit(stalled.wait)
+        keys = [Key("0" * 16, number, "0" * 32, "document") for number in range(1, 13)]
+        for key in keys:
+            store.put(key, pipe.compress(f"{key.n_tokens} {TEXT}"), None)
+        stalled.set()
+        store.flush()
+        assert len(files(tmp_path)) == written
 
 
 def test_only_the_same_model_and_press_find_a_context(pipe, tmp_path):

@@ -71,6 +71,7 @@ def test_a_killed_replica_fails_only_its_requests_and_nothing_leaves_loopback(cl
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses), addresses
     assert not any("dashboard/dashboard.py" in command for command in commands.values())
 
+    wait_for(lambda: not clients.health()["running_bytes"])  # all has reached the disk
     create = partial(clients.openai.chat.completions.create, model=NAME, messages=chat(), max_tokens=1800, n=4)
     whole = pool.submit(create, extra_body={"ignore_eos": True})
     stream = create(extra_body={"ignore_eos": True}, stream=True)

@@ -50,7 +50,7 @@ def _first_that_works(
                 if not (error := float((ours - theirs).norm() / theirs.norm())) <= TOLERANCE:
                     raise ArithmeticError(f"its result is off by {error:.2g}")
             return kernel
-        warnings.warn(f"PyTorch's {name} failed its first-use check and is not used: {outcome.failure}", stacklevel=2)
+        warnings.warn(f"PyTorch's {name} failed its trial and is not used: {outcome.failure}", stacklevel=2)
     return None
 
 

@@ -84,7 +84,7 @@ def _first_that_works(
         with attempt(ImportError, AttributeError, TypeError, RuntimeError, ArithmeticError) as outcome:
             _try(flash, device, dtype, shape, params)
             return flash
-        warnings.warn(f"{name} failed its first-use check and is not used: {outcome.failure}", stacklevel=2)
+        warnings.warn(f"{name} failed its trial and is not used: {outcome.failure}", stacklevel=2)
     return None
 
 

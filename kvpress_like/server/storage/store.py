@@ -17,10 +17,11 @@ from ...support.pausing import pause
 from ..errors import logger
 from .eviction import Limits
 from .folder import PREFIX_NAME, Folder, version
-from .memory import Memory, Need
+from .memory import Memory, Need, weight
 from .owners import Owner, digest, tag_of
 
-MOST_UNWRITTEN = 8  # contexts that wait for the disk, and so stay in memory
+# Contexts that wait for the disk cannot be evicted. So only a few may wait, or more that take little of the memory.
+FEW_UNWRITTEN, UNWRITTEN_SHARE = 8, 0.25
 
 
 class Key(NamedTuple):
@@ -125,13 +126,14 @@ class Store:
         kept = self.remember(key, context, maker)
         if self.folder is None or not context.holds_entries or self.folder.room(key.tag) < context.nbytes:
             return kept
-        if len(self._unwritten) < MOST_UNWRITTEN:
-            with self._lock:
+        with self._lock:
+            waiting = [*self._unwritten.values(), context]
+            if len(waiting) <= FEW_UNWRITTEN or weight(*waiting) <= UNWRITTEN_SHARE * self.memory.limits.max_bytes:
                 self._unwritten[key] = context
                 self.memory.claim(key, Need.of(context), force=True)
-            self._disk.submit(self._write, self.folder, key)
-        else:
-            logger.warning("The disk is too slow for the new contexts, so one is not written")
+                self._disk.submit(self._write, self.folder, key)
+            else:
+                logger.warning("The disk is too slow for the new contexts, so one is not written")
         return True
 
     def touch(self, key: Key) -> None:

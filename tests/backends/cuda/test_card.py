@@ -10,7 +10,7 @@ from kvpress_like.backends import cuda
 
 from ...tiny import QUESTIONS, TEXT, generated, prompt_ids, tiny_model, tiny_pipeline
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*(decodes more slowly|failed its first-use check)")]
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*(decodes more slowly|failed its trial)")]
 
 
 def token_ids(pipe, text, question, **options):

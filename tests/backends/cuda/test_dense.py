@@ -73,5 +73,5 @@ def test_a_part_on_a_card_is_fused_and_right(device, machine, dtype, masked):
 
 def test_a_kernel_that_fails_its_trial_is_not_used(monkeypatch):
     monkeypatch.setattr(dense, "efficient_on_cuda", lambda q, *_: (torch.zeros_like(q), q[..., 0]))
-    with pytest.warns(UserWarning, match="memory-efficient attention failed its first-use check"):
+    with pytest.warns(UserWarning, match="memory-efficient attention failed its trial"):
         assert dense._first_that_works(torch.device("cpu"), torch.float32, (16, 16), False, False) is None

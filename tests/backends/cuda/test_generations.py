@@ -12,7 +12,7 @@ from .layouts import PRETENDING, pipeline_on
 from .pretend import place, pretend_cards
 
 pytest.importorskip("triton")
-pytestmark = [*PRETENDING, pytest.mark.filterwarnings("error:.*failed its first-use check")]
+pytestmark = [*PRETENDING, pytest.mark.filterwarnings("error:.*failed its trial")]
 P100, T4, A100, H100 = (6, 0), (7, 5), (8, 0), (9, 0)
 
 

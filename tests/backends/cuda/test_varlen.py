@@ -89,12 +89,12 @@ def test_pytorchs_own_serves_without_the_package(built_in, monkeypatch, params):
 
 def test_a_package_that_ignores_the_window_is_dropped_with_a_warning(package, built_in):
     package.flash_attn_varlen_func = lambda *args, window_size, **kwargs: stand_in(*args, **kwargs)
-    with pytest.warns(UserWarning, match="flash-attn package failed its first-use check.*off by"):
+    with pytest.warns(UserWarning, match="flash-attn package failed its trial.*off by"):
         assert_like_plain(FORMS[1], 9)
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("error:.*failed its first-use check")
+@pytest.mark.filterwarnings("error:.*failed its trial")
 @pytest.mark.parametrize("count", [1, 200])
 @pytest.mark.parametrize("params", [AttentionParams(0.1), AttentionParams(0.1, window=100)])
 def test_flash_attention_matches_the_plain_path(params, count):
