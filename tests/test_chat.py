@@ -109,6 +109,20 @@ def test_a_turn_is_compacted_once_though_its_first_token_joins_the_templates_las
     assert max(presses("here?")) == max(presses("where?")) == 1
 
 
+@pytest.mark.parametrize("start", [None, [SYSTEM]])
+def test_a_turn_is_read_once_and_as_the_template_has_it_though_its_first_token_merges(plain, monkeypatch, start):
+    pipe, fed, step = templated(TEMPLATE.replace("{{ m.content }}", "t{{ m.content }}")), [], Batch.step
+    monkeypatch.setattr(Batch, "step", lambda batch, inputs: fed.extend(inputs[0].tokens) or step(batch, inputs))
+    chat, [mark] = pipe.chat(start), pipe.tokenizer.encode("#")
+    for _ in range(3):
+        messages = [*chat.messages, {"role": "user", "content": "here #?"}]
+        ids = pipe.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        details = chat.ask("here #?", **plain)["details"]
+        expected = pipe.model(ids).logits[0, -1].log_softmax(-1)[details["token_ids"][0]]
+        assert details["logprobs"][0] == pytest.approx(expected.item(), abs=1e-3)
+    assert fed.count(mark) == 3
+
+
 def test_a_turn_that_does_not_end_leaves_the_chat_as_it_was(pipe, plain):
     def interrupt(ids, scores):
         if ids.shape[1] > before.n_tokens + 70:

@@ -54,10 +54,17 @@ class Turn:
     """The last messages: a user's turn, or the results of tools. With none, no turn follows this one."""
     prefix: str = ""
     """The start of the answer."""
+    merged: Sequence[int] = ()
+    """The prompt as later turns will have it, if the question's first token merges with the context's last."""
+
+    @cached_property
+    def n_kept(self) -> int:
+        """Those of the context that the question follows."""
+        return n_shared(self.ids[: self.n_context], self.merged) if self.merged else self.n_context
 
     @property
     def question(self) -> Sequence[int]:
-        return self.ids[self.n_context :]
+        return (self.merged or self.ids)[self.n_kept :]
 
     @property
     def is_first(self) -> bool:
@@ -178,14 +185,20 @@ class Conversation:
     def _asking(self, written: Written, n_history: int, message: Mapping[str, Any], text: str, prefix: str) -> Turn:
         prompts, context, allowed = self.prompts, written.prompt, self.allow_special_tokens
         framed = context if context.enable_thinking == self.thinking else prompts.switched(context)
-        n_context = len(context.token_ids)
-        ids = [*context.token_ids, *prompts.question(text, framed, prefix, allowed)]
+        n_context, asking = len(context.token_ids), prompts.question_text(text, framed, prefix, allowed)
+        ids = [*context.token_ids, *prompts.encode(asking, after=framed.template.get("after", ""))]
+        merged = self._transcript.spliced(written, written.text + asking, ()) or ids
         lone = not (written.messages or written.document)
+        ids = merged if lone else ids
         if lone or self._outgrows_ceiling(len(ids) - n_context, len(ids)):
             end = len(ids) - len(prompts.question("", framed, prefix, allowed))
             n_context = self._question_start(ids, n_context, end) or (0 if lone and not self.tools.shown else n_context)
         asked = [{**message, "content": joined(written.document, text)}]
-        return Turn(ids, n_context, n_context if lone else n_history, context.n_opening, written, asked, prefix)
+        turn = Turn(ids, n_context, n_context if lone else n_history, context.n_opening, written, asked, prefix)
+        if merged == ids or n_context != len(context.token_ids):
+            return turn
+        # The context gives up its last token now. Otherwise the whole turn would be read again once it is history.
+        return replace(turn, merged=merged) if self.engine.can_cut(self.config, self.reading, n_context) else turn
 
     def _after_results(self, old: Written | None, said: Messages, prefix: str) -> Turn:
         """Of tools. Any other last message that is not the user's is written in the same way."""

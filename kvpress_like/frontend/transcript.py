@@ -60,7 +60,7 @@ class Transcript:
         messages, recent = [*(old.messages if old else ()), *said], [*(old.recent if old else ()), *said]
         text, prompt = self.render(recent, document, asked)
         images = chat_images([*recent, {"content": document}])
-        if old and (ids := self._spliced(old, text, [one for one in images if one not in old.images])) is not None:
+        if old and (ids := self.spliced(old, text, [one for one in images if one not in old.images])) is not None:
             n_opening = old.prompt.n_opening
         else:
             if old and self.engine.runner.after_images(old.prompt.token_ids):
@@ -85,7 +85,7 @@ class Transcript:
             return prompts.before_last(whole, thinking, self.allowed)
         return prompts.written(whole, document, thinking, self.allowed)
 
-    def _spliced(self, old: Written, text: str, images: Sequence[Image]) -> list[int] | None:
+    def spliced(self, old: Written, text: str, images: Sequence[Image]) -> list[int] | None:
         """The old ids with a new end, or None if the template has rewritten more than their last messages."""
         prompts, ids, runner = self.prompts, old.prompt.token_ids, self.engine.runner
         if text == old.text:

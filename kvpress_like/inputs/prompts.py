@@ -336,14 +336,17 @@ class Prompts(Tokenizing):
     ) -> list[int]:
         """The ids that follow a context. For a document without thinking, its closing will do."""
         context = ContextPrompt((), context) if isinstance(context, str) else context
+        text = self.question_text(question, context, answer_prefix, allowed)
+        return self.encode(text, after=context.template.get("after", ""))
+
+    def question_text(self, question: str, context: Context, answer_prefix: str, allowed: bool) -> str:
         notes, thinking = context.template, context.enable_thinking
         _check_open(context)
         if thinking and self.thinks and answer_prefix and not any(marker in answer_prefix for marker in MARKERS):
             warnings.warn("answer_prefix begins the final answer, so the model will not think first", stacklevel=2)
         text = self.template.question(self.escape(question.lstrip() if notes.get("trim") else question, allowed))
         prefix = self._escape_turn("assistant", answer_prefix, allowed)
-        text = notes.get("lead", "") + text + self.template.begin_answer(context.closing, prefix, thinking)
-        return self.encode(text, after=notes.get("after", ""))
+        return notes.get("lead", "") + text + self.template.begin_answer(context.closing, prefix, thinking)
 
     def answer_start(self, prompt: Sequence[int]) -> AnswerStart:
         """How the answer to these ids begins."""

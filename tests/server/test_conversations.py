@@ -181,13 +181,16 @@ CHATS = {
     "none": (None, None, ["Who?", TEXT[:90], "When?", TEXT[90:], "Why?"]),
     "document": (None, None, [f"{TEXT * 3}\n\nWho?", "When?", "Why?"]),
     "tools": ("Be brief.", TOOLS, ["When?", None, "Why?"]),
+    "merging": (TEXT * 2, None, ["here?", "how?", "Why?", "how far?", "here?"]),
+    "merging document": (None, None, [f"here: {TEXT * 3}\n\nWho?", "how?", "here?"]),
 }
 
 
 @pytest.fixture(scope="module")
 def both():
     tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = TOOL_TEMPLATE
+    # This `t` and the `h` of a message are one token.
+    tokenizer.chat_template = TOOL_TEMPLATE.replace("{{ m.content }}", "{{ 't' * (m.role == 'user') }}{{ m.content }}")
     pipe = tiny_pipeline(tiny_model(num_hidden_layers=1), tokenizer)
     with serving(pipe) as clients:
         yield pipe, clients
@@ -207,8 +210,14 @@ def test_the_same_chat_gives_the_same_tokens_in_the_library_and_the_server(both,
         turn = calls if tools and not number else {"max_new_tokens": 24, "ignore_eos": True}
         expected = own.ask(messages[-1:], **turn)
         fields = options | turn | {"messages": messages, "logprobs": True, "cache_salt": name}
-        [choice] = clients.post(CHAT, **fields).json()["choices"]
+        response = clients.post(CHAT, **fields).json()
+        [choice], usage = response["choices"], response["usage"]
         wait_for(clients.idle)
+        if name.startswith("merging"):
+            whole = pipe.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+            assert clients.http.post("/tokenize", json={"messages": messages}).json()["tokens"] == whole
+            assert usage["prompt_tokens"] == len(whole)
+            assert number < 2 or usage["prompt_tokens_details"]["cached_tokens"] > len(whole) - 30
         messages.append(choice["message"])
         tokens, spelled = choice["logprobs"]["content"], pipe.engine.grammars.vocabulary.decode_bytes
         assert [bytes(one["bytes"]) for one in tokens] == [spelled([i]) for i in expected["details"]["token_ids"]]

@@ -75,7 +75,8 @@ class RequestPlanner:
         with _in_terms_of(request), self.named.opened(request.context) as (named, _):
             conversation, _ = self._conversation(_Counting, request, config, named)
             prompts = request.prompts(self.engine.prompts.template.exists)
-            return self._turn(conversation, request, prompts[0], named).ids if prompts else []
+            turn = self._turn(conversation, request, prompts[0], named) if prompts else None
+            return turn.merged or turn.ids if turn else []
 
     def _conversation(
         self, kind: type[Conversation], request: Generation, config: CompressionConfig, named: Named | None
@@ -157,7 +158,7 @@ class RequestPlanner:
         grows = self.engine.can_grow(config, self.reading, base)
         if base is not None and (grows or config != CompressionConfig()):
             self.engine.check_growth(config, base)
-        turn = turn if grows or base is None else replace(turn, n_context=base.n_tokens)
+        turn = turn if grows or base is None else replace(turn, n_context=base.n_tokens, merged=())
         self.engine.check_images(config, reading, turn.ids[: turn.n_context])
         if self._inheritance is not None and not salt:
             self._inheritance.take(family, request, config, versions, reading)
@@ -183,7 +184,7 @@ class RequestPlanner:
         base: CompressedContext | None,
     ) -> Plan:
         turn, config, footprint = reuse.turn, reuse.conversation.config, reuse.footprint
-        n_context, question, ceiling = turn.n_context, turn.question, reuse.conversation.ceiling
+        n_context, question, ceiling = turn.n_kept, turn.question, reuse.conversation.ceiling
         n_more, compacts = len(question) + params.max_new_tokens, bool(config.needs & Needs.STEPS)
         if ceiling is not None:
             ceiling.sizes.check(n_context, answering=True, n_more=n_more)
@@ -199,7 +200,7 @@ class RequestPlanner:
         )
         size = len(turn.ids) - reuse.n_stored() + n_recalled
         answer = question, params, form, ceiling
-        plan = Plan(reuse.make, demand, reuse.key, n_context, size, exclusive, *answer, named=reuse.named)
+        plan = Plan(reuse.make, demand, (reuse.key, n_context), n_context, size, exclusive, *answer, named=reuse.named)
         goes_on = turn.asked and reuse.grows and request.n_answers == 1
         return replace(plan, keep_turn=reuse.keep_turn) if goes_on else plan
 
@@ -243,7 +244,7 @@ class RequestPlanner:
         return replace(params, prompt_lookup_num_tokens=lookup)
 
     def _budget(self, request: Generation, reuse: Reuse, base: CompressedContext | None) -> int:
-        config, n_context, n_question = reuse.conversation.config, reuse.turn.n_context, len(reuse.turn.question)
+        config, n_context, n_question = reuse.conversation.config, reuse.turn.n_kept, len(reuse.turn.question)
         n_prompt, given = n_context + n_question, request.max_tokens
         if request.num_ctx is not None and n_prompt > request.num_ctx:
             raise too_long(f"the prompt has {n_prompt} tokens, and {request.spelled('num_ctx')} is {request.num_ctx}")

@@ -53,7 +53,8 @@ def chat_turn(
     if request.sets_reasoning and not request.thinking:
         opened = prompts.answer_start(turn.question).reasoning
         if opened not in ("", ANALYSIS):  # the template has no switch, so the reasoning is ended for it
-            turn = replace(turn, ids=[*turn.ids, *prompts.encode(REASONING[opened] + "\n\n")])
+            end = prompts.encode(REASONING[opened] + "\n\n")
+            turn = replace(turn, ids=[*turn.ids, *end], merged=turn.merged and [*turn.merged, *end])
     if settings.system_only and not named and turn.written and not conversation.engine.runner.after_images(turn.ids):
         system = list(takewhile(lambda one: one["role"] == "system", turn.written.messages))
         if system:

@@ -52,6 +52,7 @@ class Reuse:
         if (
             self.conversation.config != CompressionConfig()
             or turn.prefix
+            or turn.merged
             or not turn.asked
             or end < turn.n_context + BLOCK
         ):
@@ -82,7 +83,7 @@ class Reuse:
                 work = max(work, made + self.footprint.reading(end, n_base, nbytes) - shared)
                 n_base, nbytes = end, self.footprint.context(end, n_base, nbytes)
                 made += nbytes - shared
-        return need + Need(work)
+        return need + Need(work + (self.footprint.context(self.turn.n_kept) if self.turn.merged else 0))
 
     def make(self, maker: Hashable) -> tuple[CompressedContext, int, list[str]]:
         """The context, how many of its tokens were not read again, and what the client should know."""
@@ -108,7 +109,8 @@ class Reuse:
         for key in keys:
             (self.store.drop if key in past else self.store.touch)(key)
         assert context is not None
-        return context, n_cached, notes
+        context = self.conversation.rewound(context, turn.merged) if turn.merged else context
+        return context, min(n_cached, turn.n_kept), notes
 
     def keep_turn(
         self,
@@ -122,7 +124,7 @@ class Reuse:
         """Store the context of the next turn. Most of its new tokens are in the sequence's tail."""
         conversation, turn = self.conversation, self.turn
         ids = conversation.following(turn, reply).token_ids
-        key, rewritten = Key.of(self.family, ids, "turn"), n_held(before, ids) < before.n_tokens
+        key, rewritten = Key.of(self.family, ids, "turn"), n_held(before, ids) < turn.n_context
         if rewritten and not self._can_cut(before.n_tokens):
             return  # the next request reads on from an earlier context
         if turn.is_first and not rewritten and conversation.stays_whole(turn, before.n_tokens, len(ids)):
