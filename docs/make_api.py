@@ -39,7 +39,7 @@ MEMBERS = {
     "backend",
     "CompressedContext": "token_ids n_tokens n_entries nbytes compression report source kept_positions save load "
     "documents index_bytes",
-    "Variant": "press budget max_cache_bytes bits codec",
+    "CompressionConfig": "press budget max_cache_bytes bits codec",
     "BasePress": "own_needs press_layer press_context press_step validate post_init_from_model chunkable apply needs "
     "has_ratio with_ratio __call__ compress forward_hook",
     "ScorerPress": "score_layer score_reads_ratio scores score",
@@ -155,6 +155,8 @@ def class_parameters(cls: Any) -> list[str]:
     if "__init__" in defined:
         return function_parameters(cls.__init__)
     fields = [field for field in dataclasses.fields(cls) if field.init]
+    if cls is kv.Variant:  # the pipeline fills in the others
+        fields = [field for field in fields if field.name in shown_members(cls)]
     return [parameter(f.name, getattr(defined[f.name][0], "annotation", None), default_of(f)) for f in fields]
 
 
@@ -172,7 +174,7 @@ def signature(name: str, parameters: list[str], end: str = "") -> str:
 
 def prose(doc: str | None) -> str:
     """A docstring, with the pages and papers that it names as links."""
-    text = re.sub(r"\bdocs/([\w-]+\.md)", r"[\1](\1)", doc or "")
+    text = re.sub(r"\bdocs/([\w-]+\.md)(#[\w-]+)?", r"[\1](\1\2)", doc or "")
     return re.sub(r"\barXiv (\d{4}\.\d{5})", r"[arXiv \1](https://arxiv.org/abs/\1)", text)
 
 

@@ -66,7 +66,7 @@ def test_the_api_reference_has_every_export_and_only_public_paths():
     assert all(pkgutil.resolve_name(path) is not None for path in headings)
     modules = set(re.findall(r"kvpress_like\.([\w.]+)\.\w", page))
     assert modules <= {"press", "prefill", *make_api.MODULES}
-    assert "transformers." not in page
+    assert "transformers." not in page and "CompressionConfig" not in page
 
 
 def test_the_way_of_a_request_names_files_and_what_they_define():
@@ -79,11 +79,10 @@ def test_the_way_of_a_request_names_files_and_what_they_define():
 
 
 def test_the_codec_and_the_selector_of_the_docs_are_short_and_run_save_and_sweep(pipe, tmp_path, monkeypatch):
-    page = (ROOT / "docs/codecs-and-selectors.md").read_text(encoding="utf-8")
-    blocks, scope = (
-        re.findall(r"```python\n(.*?)```", page, re.DOTALL),
-        {"pipe": pipe, "text": TEXT, "question": "Who?"},
-    )
+    before, section = (ROOT / "docs/writing-a-press.md").read_text(encoding="utf-8").split("## Codecs and selectors")
+    imports = re.findall(r"^(?:import \S+(?: as \w+)?|from \S+ import \w+)$", before, re.MULTILINE)
+    blocks = [*imports, *re.findall(r"```python\n(.*?)```", section, re.DOTALL)]
+    scope = {"pipe": pipe, "text": TEXT, "question": "Who?"}
     assert all(len(block.splitlines()) < 20 for block in blocks)
     monkeypatch.chdir(tmp_path)
     Path("all.py").write_text("\n".join(blocks))
@@ -94,7 +93,7 @@ def test_the_codec_and_the_selector_of_the_docs_are_short_and_run_save_and_sweep
 
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(charts, "draw", lambda summary: {})
-    Path("docs_parts.py").write_text("\n".join(block for block in blocks if "class " in block))
+    Path("docs_parts.py").write_text("\n".join(block for block in blocks if "pipe" not in block))
     own = {"codecs": "docs_parts.py:LowRank", "selectors": "docs_parts.py:FewChannels", "presses": "knorm"}
     rows = [{"context": TEXT, "question": "Who?", "max_new_tokens": 2}]
     summary = evaluate(pipe=pipe, dataset=rows, memory_shares=0.2, fidelity=True, progress=False, **own)

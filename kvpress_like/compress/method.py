@@ -185,7 +185,7 @@ class Method(Storable):
         return prefill
 
     def press_step(self, layer: Layer, state: dict[str, Any]) -> Layer:
-        """Press a layer after a decode call, whose tokens are its last entries. `state` is its own, by sequence."""
+        """Press a layer after a decode call, whose tokens are its last entries. `state` is one answer's and layer's."""
         return layer
 
     def wakes(self, step: Step, state: dict[str, Any]) -> bool:

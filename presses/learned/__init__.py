@@ -1,1 +1,1 @@
-"""Presses that need an artefact made for the model. docs/calibration.md says where they find one."""
+"""Presses that need an artefact made for the model. docs/presses.md#learned-presses says where they find one."""

@@ -40,7 +40,7 @@ class DuoAttentionPress(Learned, MeasuredPress):
     unless `calibrate` has done so from another text.
 
     `head_compression_ratio` is the fraction of the heads that are cut. `path` names the calibration file or published
-    artefact: see docs/calibration.md.
+    artefact: see docs/presses.md#learned-presses.
     """
 
     head_compression_ratio: float = 0.0

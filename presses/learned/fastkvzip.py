@@ -75,7 +75,7 @@ class FastKVzipPress(Learned, BasePress):
 
     The first `n_sink` tokens rank highest, and so do the last: a fraction `window_ratio` of the context, or
     `window_size` tokens once it has 32,000. With `layerwise` every layer gets the same ratio. `path` names the
-    calibration file or published artefact: see docs/calibration.md.
+    calibration file or published artefact: see docs/presses.md#learned-presses.
     """
 
     compression_ratio: float = 0.0

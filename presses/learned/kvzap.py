@@ -59,7 +59,7 @@ class KVzapPress(Learned, ScorerPress):
     """Keeps the tokens with the highest predicted log KVzip+ score; often used inside DMSPress. arXiv 2601.07891.
 
     `model_type` is the predictor: "mlp" or "linear". `path` names the calibration file or published artefact: see
-    docs/calibration.md.
+    docs/presses.md#learned-presses.
     """
 
     model_type: str = "mlp"

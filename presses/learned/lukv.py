@@ -37,7 +37,7 @@ class LUKVPress(Learned, BasePress):
     """Gives each head the share of the budget that served it best on sample text. arXiv 2602.08585.
 
     `press` ranks the entries within a head. The first `sink` and the last `window` entries rank highest. `path` names
-    the calibration file or published artefact: see docs/calibration.md.
+    the calibration file or published artefact: see docs/presses.md#learned-presses.
     """
 
     press: ScorerPress = field(default_factory=lambda: ExpectedAttentionPress(epsilon=2e-2))

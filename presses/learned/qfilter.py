@@ -19,7 +19,7 @@ from .shape import Shape
 class QFilterPress(Learned, ScorerPress):
     """Keeps the keys that point along the main direction of the head's queries. arXiv 2503.02812.
 
-    `path` names the calibration file or published artefact: see docs/calibration.md.
+    `path` names the calibration file or published artefact: see docs/presses.md#learned-presses.
     """
 
     path: PathLike | None = None

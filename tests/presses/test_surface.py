@@ -210,10 +210,10 @@ def test_the_table_of_presses_is_complete():
     assert [name for name in names if f"| {name.removesuffix('Press')} |" not in page] == []
 
 
-@pytest.mark.parametrize("page", ["presses.md", "writing-a-press.md"])
-def test_the_examples_in_the_docs_run(tmp_path, page):
-    script = tmp_path / "examples.py"
-    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)))
+@pytest.mark.parametrize(("page", "end"), [("presses.md", "## Learned"), ("writing-a-press.md", "## Codecs")])
+def test_the_examples_in_the_docs_run(tmp_path, page, end):
+    script, (text, _) = tmp_path / "examples.py", (DOCS / page).read_text().split(end)
+    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
     results = []
 
     def recording(*args, **options):

@@ -15,6 +15,7 @@ from . import snapshots
 from .answers import open_pipeline
 from .commands import describe_commands
 from .recording import names, routes, stored
+from .serving import serving
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,12 +26,14 @@ def record(seed):
     tiny_model(seed=seed, hidden_size=32, intermediate_size=48, initializer_range=0.3).save_pretrained("model")
     tiny_tokenizer().save_pretrained("model")
     pipe = open_pipeline("model")
+    with serving("model") as client:
+        served = routes.server(client)
     files = {
         "calls": stored.calls(pipe),
         "contexts": stored.contexts(pipe),
         "calibrations": stored.calibrations(pipe),
         "evaluation": stored.evaluation(),
-        "server": routes.server(),
+        "server": served,
         "commands": describe_commands(),
         "presses": names.presses(),
         "lists": names.lists(),

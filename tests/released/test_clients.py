@@ -2,6 +2,7 @@
 
 import pytest
 
+from .recording import routes
 from .serving import outline, serving
 from .snapshots import losses, read
 
@@ -27,3 +28,9 @@ def test_every_field_is_still_accepted(release, client):
         additions += [{"options": {name: old["values"][name]}} for name in post["options"]]
         assert [one for one in additions if not client.post(route, json=post["body"] | one).is_success] == [], route
         assert client.post(route, json=post["body"] | {"no_such_field": 1}).status_code == 400
+
+
+def test_every_field_of_today_can_be_recorded_for_the_next_release(client):
+    for route, kind in routes.GENERATING.items():
+        body, _ = routes.request_of(route, kind)
+        assert client.post(route, json=body).is_success, route

@@ -58,7 +58,7 @@ def test_an_answer_has_50_tokens_by_default(pipe):
 
 
 def test_the_examples_of_writing_a_press_run(release, pipe):
-    page = (release / "writing-a-press.txt").read_text(encoding="utf-8")
+    page = (release / "writing-a-press.txt").read_text(encoding="utf-8").partition("## Codecs")[0]
     examples, results = re.findall(r"```python\n(.*?)```", page, re.DOTALL), []
 
     def noting(*args, press, **options):

@@ -3,11 +3,16 @@
 from kvpress_like.server.protocols.fields import HARMLESS, SYNONYMS, UNSUPPORTED
 from kvpress_like.server.routes import GENERATING
 
-from ..serving import NAME, outline, serving
+from ..serving import NAME, outline
 
 GETS = ["/health", "/v1/models", f"/v1/models/{NAME}", "/api/tags", "/api/ps", "/api/version", "/v1/contexts"]
 MESSAGES = [{"role": "system", "content": "The key is here."}, {"role": "user", "content": "Where?"}]
-PROMPTS = {"messages": MESSAGES, "prompt": "The key is here.\n\nWhere?"}
+PROMPTS = {"messages": MESSAGES, "prompt": "The key is here.\n\nWhere?", "input": "Where?"}
+# Fields that a route needs, or takes in another form than `VALUES` has.
+OWN = {
+    "/v1/messages": {"messages": MESSAGES[1:], "max_tokens": 2, "metadata": {}, "logprobs": False},
+    "/v1/responses": {"metadata": {}, "parallel_tool_calls": True, "store": True, "stream_options": {}},
+}
 VALUES = {
     "model": NAME,
     "stream": True,
@@ -46,6 +51,20 @@ VALUES = {
     "enable_thinking": False,
     "allow_special_tokens": True,
     "chat_template_kwargs": {"enable_thinking": False},
+    "cache_salt": "mine",
+    "recall": 16,
+    "instructions": "Be brief.",
+    "previous_response_id": "",
+    "text": {"format": {"type": "text"}},
+    "reasoning": {"effort": "none"},
+    "include": [],
+    "truncation": "disabled",
+    "background": False,
+    "max_tool_calls": 1,
+    "context_management": [],
+    "thinking": {"type": "disabled"},
+    "output_config": {},
+    "cache_control": {"type": "ephemeral"},
 }
 FIELDS = (
     VALUES
@@ -55,10 +74,18 @@ FIELDS = (
 )
 
 
-def post_route(client, route, kind):
+def request_of(route, kind):
+    """The least body of a route, and the names of all its fields."""
     body = {name: value for name, value in PROMPTS.items() if name in kind.model_fields} | {"stream": False}
-    if missing := kind.model_fields.keys() - FIELDS.keys() - body.keys():
+    body |= OWN.get(route, {})
+    names = {field.alias or name for name, field in kind.model_fields.items()}
+    if missing := names - FIELDS.keys() - body.keys():
         raise ValueError(f"give VALUES a value for {sorted(missing)}")
+    return body, names
+
+
+def post_route(client, route, kind):
+    body, names = request_of(route, kind)
 
     def accepted(place):
         return [
@@ -66,7 +93,7 @@ def post_route(client, route, kind):
         ]
 
     fields = accepted(lambda field: field)
-    if refused := kind.model_fields.keys() - {*fields, *body, *UNSUPPORTED}:
+    if refused := names - {*fields, *body, *UNSUPPORTED}:
         raise ValueError(f"{route} refuses what VALUES has for {sorted(refused)}")
     return {
         "body": body,
@@ -78,10 +105,9 @@ def post_route(client, route, kind):
     }
 
 
-def server():
-    with serving("model") as client:
-        return {
-            "values": FIELDS,
-            "get": {route: outline(client.get(route)) for route in GETS},
-            "post": {route: post_route(client, route, kind) for route, kind in GENERATING.items()},
-        }
+def server(client):
+    return {
+        "values": FIELDS,
+        "get": {route: outline(client.get(route)) for route in GETS},
+        "post": {route: post_route(client, route, kind) for route, kind in GENERATING.items()},
+    }
