@@ -12,9 +12,10 @@ def sent(values: Any, device: torch.device) -> Tensor:
 
     Only CUDA has read the source by the time it returns: MPS and XPU would read it after it is freed.
     """
-    return torch.as_tensor(values, device="cpu").to(device, non_blocking=device.type == "cuda")
+    host = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
+    return host.to(device, non_blocking=device.type == "cuda")
 
 
 def beside(tensor: Tensor, values: Any) -> Tensor:
     """An array, `sent` to the device of a tensor."""
-    return sent(np.ascontiguousarray(values), tensor.device)
+    return sent(torch.from_numpy(np.ascontiguousarray(values)), tensor.device)

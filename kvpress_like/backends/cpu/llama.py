@@ -28,17 +28,18 @@ class LlamaStep:
         self.runner, self.kernels, self.body = runner, kernels, runner.model.get_decoder()
         self.held: list[Any] = []
         """All that the records point to."""
-        self.watched: list[tuple[Tensor, int]] = []
+        self.watched: list[Tensor] = []
         layers = [self.body.layers[spec.index] for spec in runner.specs]
         self.layers = np.array(list(map(self._layer, layers, runner.specs)), LAYER)
         self.norm, self.head = self._norm(self.body.norm), self._matrices(runner.model.lm_head)
         self.inner = max(_shape(layer.mlp.gate_proj)[0] for layer in layers)
         self.vocabulary = _shape(runner.model.lm_head)[0]
+        self.addresses = list(map(Tensor.data_ptr, self.watched))
 
     @property
     def has_moved(self) -> bool:
         """A weight gets other memory when it is shared with a process, or is cast or given other `.data`."""
-        return any(weight.data_ptr() != address for weight, address in self.watched)
+        return list(map(Tensor.data_ptr, self.watched)) != self.addresses
 
     def _layer(self, layer: Any, spec: Any) -> tuple[Any, ...]:
         block, mlp = layer.self_attn, layer.mlp
@@ -64,7 +65,7 @@ class LlamaStep:
 
     def _address(self, data: Tensor | np.ndarray | None) -> int:
         self.held.append(data.detach() if isinstance(data, Tensor) else data)
-        self.watched += [(data, data.data_ptr())] if isinstance(data, Tensor) else []
+        self.watched += [data] if isinstance(data, Tensor) else []
         return 0 if data is None else data.data_ptr() if isinstance(data, Tensor) else data.ctypes.data
 
     def __call__(self, attention: CpuAttention) -> Tensor:
