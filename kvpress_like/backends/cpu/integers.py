@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ...model.weights.layout import LINE, STEPS, STRIP, TILE
-from .vectors import AHEAD, F32, FEATURES, I8, I32, I64, call_llvm, prefetch, shuffle, splat
+from .vectors import CODES_AHEAD, F32, FEATURES, I8, I32, I64, call_llvm, prefetch, shuffle, splat
 
 I16 = ir.IntType(16)
 SCALE, SUMS, RECORD = TILE, TILE + 4, TILE + 12  # a record's places and size, in bytes
@@ -192,7 +192,7 @@ def multiplying(layout, count):
                 numbers = (builder.add(builder.mul(tiles, I64(n)), loop.index) for n in range(count))
                 own = [builder.gep(records, [builder.mul(number, I64(RECORD))]) for number in numbers]
                 for line in range(0, layout.tile_bytes, 64):
-                    prefetch(builder, builder.gep(tile, [I64(line)]), I64(AHEAD))
+                    prefetch(builder, builder.gep(tile, [I64(line)]), I64(CODES_AHEAD))
                 for group in range(TILE // layout.group):
                     _add_group(builder, layout, tile, group, own, outputs)
             for (n, first), output in outputs.items():

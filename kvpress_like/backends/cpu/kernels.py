@@ -17,6 +17,7 @@ from .codes import address_of, from_float16, halves, levels, shorts, unpack
 from .jobs import ATTENTION, BLOCK, LAYER, MATRIX, NORM, PRODUCT, STEP, TOKEN
 from .vectors import (
     AHEAD,
+    CODES_AHEAD,
     LANES,
     TILE,
     WIDEST,
@@ -221,7 +222,7 @@ def read_codes(table, side, entry, n, size, room, scales):
     for i in range(n):
         scales[i] = widen(given[i])
     if bits >= 8:
-        return after(data, entry * size * bits // 8), AHEAD
+        return after(data, entry * size * bits // 8), CODES_AHEAD
     skipped = entry % GROUP
     unpack(after(data, entry // GROUP * bits * size), bits, -(-(skipped + n) // GROUP), size, levels(room))
     unpacked = after(levels(room), skipped * size)

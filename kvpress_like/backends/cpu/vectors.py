@@ -24,7 +24,7 @@ CONVERTS_FLOAT16 = bool(FEATURES & {"f16c", "neon"})
 LANES = 16 if "avx512f" in FEATURES else 8
 TILE = 4  # rows of a tile
 WIDEST = 4 if LANES == 16 else 3  # its most columns; with three its sums fill twelve of AVX2's sixteen registers
-AHEAD = 8192  # bytes by which prefetching runs before reading
+AHEAD, CODES_AHEAD = 4096, 8192  # bytes by which prefetching runs before reading: of floats, and of integers
 
 F32, I8, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
 VECTOR = ir.VectorType(F32, LANES)
