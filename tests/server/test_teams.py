@@ -1,10 +1,13 @@
 """Keys from a file, their limits, fairness between them, and the log."""
 
 import json
+import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from itertools import pairwise
 
+import httpx
 import pytest
 
 from kvpress_like.engine import tasks
@@ -12,7 +15,7 @@ from kvpress_like.server.keys import ApiKey, read_keys
 from kvpress_like.server.settings import Settings
 
 from ..tiny import TEXT
-from .serving import CHAT, NAME, Clients, chat, serving, wait_for
+from .serving import CHAT, NAME, PATIENCE, Clients, body, chat, serving, wait_for
 from .test_concurrency import OPTIONS, Steps, start
 from .test_lasting import CONTEXTS, settle
 from .test_owners import cached
@@ -88,6 +91,29 @@ def test_a_key_keeps_to_its_requests_and_one_reads_only_metrics(pipe):
             403
         ] * 3
         assert f'kvpress_responses_total{{route="{CHAT}",status="429"}} 1.0' in watcher.http.get("/metrics").text
+
+
+def pipelined(clients, *requests):
+    """The responses to requests sent in one write, so that each begins the moment the one before it is answered."""
+    sent = b""
+    for i, (line, data) in enumerate(requests, 1):
+        content, connection = json.dumps(data) if data else "", "close" if i == len(requests) else "keep-alive"
+        headers = f"Host: localhost\r\nAuthorization: Bearer {clients.key}\r\nConnection: {connection}"
+        sent += f"{line} HTTP/1.1\r\n{headers}\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
+    with socket.create_connection(("127.0.0.1", httpx.URL(clients.url).port), PATIENCE) as connection:
+        connection.sendall(sent)
+        with connection.makefile() as received:
+            return received.read()
+
+
+@pytest.mark.parametrize(("fields", "status"), [({}, 200), ({"stream": True}, 200), ({"n": 0}, 400)])
+def test_an_answered_request_is_counted_and_has_left_its_place_before_the_next_begins(pipe, fields, status):
+    ask = f"POST {CHAT}", body(CHAT) | {"max_tokens": 1} | fields
+    with team(pipe, {"max_requests": 1}) as (alice, _):
+        received = pipelined(alice, ask, ask, ("GET /metrics", None), ask, ("GET /health", None))
+    assert list(map(int, re.findall(r"HTTP/1.1 (\d+)", received))) == [status, status, 200, status, 200]
+    assert f'kvpress_responses_total{{route="{CHAT}",status="{status}"}} 2.0' in received
+    assert '"requests": 0' in received
 
 
 def test_a_flood_takes_neither_the_queue_nor_the_seats_from_another_key(pipe):

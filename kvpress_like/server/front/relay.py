@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, nullcontext
+from contextlib import ExitStack, aclosing
 from typing import Any, Protocol
 
 import anyio
@@ -58,11 +58,14 @@ class Relay(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond(call: Call) -> None:
             await self._pass_on(call, scope, receive, send)
+            place.close()  # now, since the client's next request may begin before these tasks have ended
             tasks.cancel_scope.cancel()
 
         try:
             body = await _read_body(Request(scope, receive), self.access.settings)
-            with self.access.admitted(self.key) if self.route.body else nullcontext():
+            with ExitStack() as place:
+                if self.route.body:
+                    place.enter_context(self.access.admitted(self.key))
                 async with anyio.create_task_group() as tasks:
                     name = scope["path_params"].get("name", "")
                     tasks.start_soon(respond, Call(self.route.answer, self.key.name, body, name))

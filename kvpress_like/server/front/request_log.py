@@ -4,6 +4,7 @@ import json
 import logging
 import secrets
 import time
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from typing import Any
 
@@ -34,6 +35,8 @@ class RequestLog:
                 line["status"] = message["status"]
                 message["headers"] = [*message["headers"], *((one.encode(), line["id"].encode()) for one in ID_HEADERS)]
             line["response_bytes"] += len(message.get("body", b""))
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                unrecorded.close()  # so a client that has its response finds it in the log and the metrics
             await send(message)
 
         async def counted() -> Message:
@@ -41,11 +44,13 @@ class RequestLog:
             line["request_bytes"] += len(message.get("body", b""))
             return message
 
-        try:
+        with ExitStack() as unrecorded:
+            unrecorded.callback(self._record, scope, line, began)
             await self.app(scope, counted, sending)
-        finally:
-            if (route := scope.get("route")) is not None and scope["method"] in route.methods:
-                line |= {"method": scope["method"], "route": route.path}
-            if not (line["route"] or "").startswith("/health"):  # probes would drown the rest
-                self._responses.labels(line["route"] or "", line["status"]).inc()
-                logger.info(json.dumps(line | {"seconds": round(time.perf_counter() - began, 4)}))
+
+    def _record(self, scope: Scope, line: dict[str, Any], began: float) -> None:
+        if (route := scope.get("route")) is not None and scope["method"] in route.methods:
+            line |= {"method": scope["method"], "route": route.path}
+        if not (line["route"] or "").startswith("/health"):  # probes would drown the rest
+            self._responses.labels(line["route"] or "", line["status"]).inc()
+            logger.info(json.dumps(line | {"seconds": round(time.perf_counter() - began, 4)}))
