@@ -23,9 +23,12 @@ def too_long(message: str, param: str | None = None) -> ApiError:
 
 
 def explained(error: Exception) -> ApiError:
-    """What the client is told. It keeps no traceback, which would keep the failed call's tensors."""
+    """What the client is told. Always a new error, which another thread may raise.
+
+    The old one's traceback holds the failed call's tensors, and the scheduler clears every frame that it has passed.
+    """
     if isinstance(error, ApiError):
-        return error.with_traceback(None)
+        return ApiError(*error.args)
     if is_out_of_memory(error):
         message = "the server ran out of memory: try again later, with a shorter prompt or with a higher ratio"
         return ApiError(503, message, code="out_of_memory")

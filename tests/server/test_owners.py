@@ -132,6 +132,29 @@ def test_put_replaces_a_context_with_no_gap_and_leaves_nothing_of_the_old(pipe, 
         assert (holding(pipe, tmp_path), any(SECRET in text for text in texts)) == ([], False)
 
 
+def test_a_request_is_planned_again_while_its_failed_attempt_is_still_being_released(pipe, monkeypatch):
+    with serving(pipe, max_rows=1) as clients, ThreadPoolExecutor(2) as clients.pool:
+        scheduler, failed = clients.server.worker.scheduler, []
+        check, advance = scheduler.check, scheduler.advance
+
+        def noting():
+            failed[:] = [request for request in scheduler.running if request.error]
+            return check()
+
+        def late():
+            wait_for(lambda: not failed or scheduler.queue.waiting)
+            advance()
+
+        monkeypatch.setattr(scheduler, "check", noting)
+        monkeypatch.setattr(scheduler, "advance", late)
+        assert clients.http.put(f"{CONTEXTS}/a", json={"text": SECRET}).is_success
+        clients.steps = Steps(clients.server.worker)
+        running, waiting = start(clients, [{"context": "a"}, {"context": "a", "press": "no_press"}])
+        clients.server.planner.named.add("a", pipe.compress(TEXT), replace=True)
+        clients.steps.gate.set()
+        assert running.result() != waiting.result() == clients.ask(CHAT, context="a", **OPTIONS)
+
+
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_delete_removes_all_that_holds_the_text(pipe, tmp_path, on_disk):
     with serving(pipe, **({"context_dir": tmp_path} if on_disk else {})) as clients:
