@@ -132,7 +132,7 @@ def _read(conversation: Conversation, context: CompressedContext | None, turn: T
         if context is None or not ready or (ceiling is not None and ceiling.room(context) < 0):
             context = conversation.read(context, turn, end)
     assert context is not None
-    return conversation.rewound(context, turn.merged) if turn.merged else context
+    return conversation.before_question(context, turn)
 
 
 def _opening(

@@ -63,8 +63,13 @@ class Turn:
         return n_shared(self.ids[: self.n_context], self.merged) if self.merged else self.n_context
 
     @property
+    def answered(self) -> Sequence[int]:
+        """The tokens that the answer follows."""
+        return self.merged or self.ids
+
+    @property
     def question(self) -> Sequence[int]:
-        return (self.merged or self.ids)[self.n_kept :]
+        return self.answered[self.n_kept :]
 
     @property
     def is_first(self) -> bool:
@@ -265,6 +270,10 @@ class Conversation:
         source = Source(prompt, self.config, replace(self.reading, room=room, n_pinned=n_pinned), base)
         self.engine.check(source)
         return self.engine.read(source)
+
+    def before_question(self, context: CompressedContext, turn: Turn) -> CompressedContext:
+        """The turn's context, without the last tokens that merge with the question's first."""
+        return self.rewound(context, turn.merged) if turn.merged else context
 
     def after(
         self, before: CompressedContext, ids: Sequence[int], cache: SequenceCache, batch: Batch

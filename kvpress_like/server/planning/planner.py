@@ -76,7 +76,7 @@ class RequestPlanner:
             conversation, _ = self._conversation(_Counting, request, config, named)
             prompts = request.prompts(self.engine.prompts.template.exists)
             turn = self._turn(conversation, request, prompts[0], named) if prompts else None
-            return turn.merged or turn.ids if turn else []
+            return turn.answered if turn else []
 
     def _conversation(
         self, kind: type[Conversation], request: Generation, config: CompressionConfig, named: Named | None
@@ -232,12 +232,9 @@ class RequestPlanner:
         if request.min_tokens > budget:
             limit = f"{request.spelled('max_tokens')} ({budget})"
             raise refused(request.spelled("min_tokens"), f"({request.min_tokens}) is above {limit}")
-        params, lookup = (
-            self.engine.sampling_params({**decoding, "max_new_tokens": budget}),
-            request.prompt_lookup_num_tokens,
-        )
+        params = self.engine.sampling_params({**decoding, "max_new_tokens": budget})
         drafts = self.engine.can_draft(reuse.conversation.config, self.reading, base)
-        if lookup is None:
+        if (lookup := request.prompt_lookup_num_tokens) is None:
             lookup = self.settings.prompt_lookup_num_tokens if drafts else 0
         elif lookup and not drafts:
             raise refused("prompt_lookup_num_tokens", "cannot be used with this press or model")

@@ -109,8 +109,7 @@ class Reuse:
         for key in keys:
             (self.store.drop if key in past else self.store.touch)(key)
         assert context is not None
-        context = self.conversation.rewound(context, turn.merged) if turn.merged else context
-        return context, min(n_cached, turn.n_kept), notes
+        return self.conversation.before_question(context, turn), min(n_cached, turn.n_kept), notes
 
     def keep_turn(
         self,
