@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import OrderedDict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -137,6 +138,7 @@ def network(monkeypatch, tmp_path):
     def get(url, **options):
         return SimpleNamespace(content=find(url).read_bytes(), raise_for_status=lambda: None)
 
+    monkeypatch.setattr("kvpress_like.presses.learned.base._artefacts", OrderedDict())
     monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repository, name: find(f"{repository}/{name}"))
     monkeypatch.setattr(huggingface_hub, "get_session", lambda: SimpleNamespace(get=get))
