@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -9,6 +10,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 ASSETS = tempfile.TemporaryDirectory()
 os.environ["HF_ASSETS_CACHE"] = ASSETS.name
+
+gc.set_threshold(50_000)  # the imports make millions of objects, and hardly any garbage
 
 import transformers
 
@@ -24,6 +27,13 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """A collection that searches all that has been imported takes a second, and each out-of-memory retry makes one."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
